@@ -1,0 +1,34 @@
+"""Where the images are and what their metadata means."""
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from lightning_clip.config.section import Location, Section, Split
+
+
+class DataConfig(Section):
+    root: Location | None = None
+    """A folder with a metadata table, <split>/<class>/ folders, an official dataset, or shards."""
+    dataset: str | None = None
+    """The known dataset whose official layout root has. It is downloaded when root is not set."""
+    metadata: Location | None = None
+    """The CSV or Parquet table of labels. By default, metadata.csv in root."""
+    file_column: str = "file"
+    """The column with each image's path from root, or its key in the shards."""
+    label_column: str = "label"
+    """The column with the class, as a name or an index."""
+    attribute_column: str = "attribute"
+    """The column with the spurious attribute, as a name or an index."""
+    split_column: str = "split"
+    """The column that says train, val or test."""
+    unit: str | None = None
+    """A column (patient, product) whose rows stay together in splits, folds and intervals."""
+    evaluate: Split = "test"
+    """The split to score."""
+    max_per_group: PositiveInt | None = None
+    """Use a seeded sample of this many images from each group of each split."""
+    skip_unreadable: bool = False
+    """Score the other images when some cannot be read."""
+    batch_size: PositiveInt | None = None
+    """Images per batch. By default, chosen for the device."""
+    num_workers: NonNegativeInt | None = None
+    """Decoding processes per device. By default, chosen for the machine and the job."""

@@ -1,0 +1,48 @@
+"""Finding a method by name and checking its settings."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from lightning_clip.config.methods import CATALOG
+from lightning_clip.errors import UserError, suggest
+
+
+def method_class(name: str) -> type:
+    """The class behind a built-in name, or behind package.module.Class."""
+    if name in CATALOG:
+        return resolve_name(f"lightning_clip.methods.{CATALOG[name][0]}")
+    if "." not in name:
+        raise UserError(f"There is no method {name!r}. {suggest(name, CATALOG)}")
+    try:
+        found = resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"Cannot import the method {name!r}: {error}. Check PYTHONPATH.") from error
+    if not (isinstance(found, type) and is_dataclass(found) and hasattr(found, "uses")):
+        raise UserError(f"The method {name!r} must be a @dataclass that subclasses Method.")
+    return found
+
+
+def checked_settings(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """All settings of a method: the given ones in their declared types, and the defaults."""
+    schema = CATALOG[name][1] if name in CATALOG else method_class(name)
+    known = [field.name for field in fields(schema)]
+    for key in settings:
+        if key not in known:
+            hint = suggest(key, known) if known else "It takes none."
+            raise UserError(f"settings.{name} has no setting {key!r}. {hint}")
+    try:
+        checked: Any = TypeAdapter(schema).validate_python(dict(settings))
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = ".".join(["settings", name, *map(str, first["loc"][:1])])
+        raise UserError(f"{option}: {first['msg']}, got {first['input']!r}.") from error
+    return {key: getattr(checked, key) for key in known}
+
+
+def make_method(name: str, settings: Mapping[str, Any]) -> Any:
+    """An unfitted `Method`."""
+    return method_class(name)(**checked_settings(name, settings))

@@ -1,0 +1,1 @@
+"""One file per method: tensors in, scores out. No Lightning and no I/O."""

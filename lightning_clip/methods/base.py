@@ -1,0 +1,91 @@
+"""What a method receives, declares and returns."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from torch import Tensor
+
+from lightning_clip.config.section import Split
+from lightning_clip.methods.prompts import Prompts
+from lightning_clip.task import Task
+
+UNKNOWN = -1
+"""A class or attribute that is blank, or that the method did not declare."""
+
+Input = Literal["class", "attribute", "test attribute", "captions", "test captions"]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The images that a method fits on."""
+
+    embeddings: Tensor  # [N, D], float32 unit rows
+    labels: Tensor  # [N], class index or UNKNOWN
+    attributes: Tensor  # [N], attribute index or UNKNOWN
+    is_val: Tensor  # [N], False for train
+    units: Tensor  # [N]; rows with one value stay together in folds
+    captions: Tensor | None = None  # [N, P, D], one text embedding per preamble
+    seed: int = 0
+
+    def __len__(self) -> int:
+        return len(self.embeddings)
+
+    def __getitem__(self, rows: Tensor) -> "Pool":
+        return Pool(**{k: v[rows] if isinstance(v, Tensor) else v for k, v in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Queries:
+    """The images to score. They never carry their class."""
+
+    embeddings: Tensor  # [N, D], float32 unit rows
+    attributes: Tensor | None = None  # [N], only with "test attribute"
+    captions: Tensor | None = None  # [N, P, D], only with "test captions"
+
+
+class Method(ABC):
+    """A dataclass whose fields are its settings.
+
+    The attributes that `fit` sets are the classifier, and are saved: tensors, JSON values or other
+    methods. Those that start with an underscore are derived, and must be rebuilt on demand.
+    """
+
+    uses: ClassVar[frozenset[Input]] = frozenset()
+    """All that the method may see besides embeddings and prompts. The rest is withheld."""
+
+    pool: tuple[Split, ...] = ()
+    """The splits to fit on. Those that the data lacks are left out."""
+
+    def check(self, task: Task) -> None:  # noqa: B027
+        """Raise `UserError` if the task lacks something. Runs before any model loads."""
+
+    @abstractmethod
+    def fit(self, prompts: Prompts, pool: Pool) -> Self: ...
+
+    @abstractmethod
+    def score(self, queries: Queries) -> Tensor:
+        """[N, C]; the highest wins, ties go to the lowest index. A row depends on itself alone."""
+
+    def references(self) -> Tensor | None:
+        """The pool embeddings [R, D] that the fitted method compares against, if it keeps any."""
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+
+    def state(self) -> dict[str, Any]:
+        """What `fit` set."""
+        settings = self.settings()
+        return {k: v for k, v in vars(self).items() if k not in settings and k[0] != "_"}
+
+    def to(self, device: torch.device) -> Self:
+        """A copy that scores on `device`."""
+        moved = copy.copy(self)
+        moved.__dict__ = self.settings() | {
+            name: value.to(device) if isinstance(value, Tensor | Method) else value
+            for name, value in self.state().items()
+        }
+        return moved

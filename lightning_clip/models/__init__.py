@@ -1,0 +1,1 @@
+"""The frozen LightningModules, and the weights behind them."""

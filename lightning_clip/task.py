@@ -1,0 +1,144 @@
+"""What to tell apart: classes, attributes and the prompts that word them."""
+
+import re
+from collections import Counter
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from lightning_clip.config.section import Section
+from lightning_clip.errors import some, suggest
+
+Texts = Annotated[list[str], Field(min_length=1)]
+Wording = Texts | dict[str, Texts]
+"""Templates that serve every name, or each name's own list."""
+
+PLACEHOLDER = re.compile(r"\{(class|c|attribute)\}")
+
+
+def fill(template: str, class_name: str = "", attribute: str = "") -> str:
+    """Put the names into a template in one pass, so that braces in a name stay text."""
+    return PLACEHOLDER.sub(lambda m: attribute if m[1] == "attribute" else class_name, template)
+
+
+class Task(Section):
+    """Classes, attributes and prompts. Several prompts for one name are averaged."""
+
+    classes: list[str] = Field(default_factory=list)
+    """Class names. By default, those found in the data."""
+    attributes: list[str] = Field(default_factory=list)
+    """Values of the spurious attribute. By default, those found in the data."""
+    phrases: dict[str, str] = Field(default_factory=dict)
+    """The words that stand for a class or attribute in prompts, where its name will not do."""
+    class_prompts: Wording = Field(default=["a photo of a {class}."])
+    """Templates with {class}, or a list of prompts for each class."""
+    attribute_prompts: Wording = Field(default=["a photo taken {attribute}."])
+    """Templates with {attribute}, or a list of prompts for each attribute."""
+    group_prompts: Texts = Field(default=["a photo of a {class}, {attribute}."])
+    """Templates with {class} and {attribute}."""
+    subclasses: dict[str, Texts] = Field(default_factory=dict)
+    """Finer names for each class, such as species."""
+    subclass_prompts: Texts = Field(default=["a photo of a {class}."])
+    """Templates for the finer names, with {class}."""
+    subattributes: dict[str, Texts] = Field(default_factory=dict)
+    """Finer names for each attribute, such as locations, for the fine-grained analysis."""
+    attribute_wordings: dict[str, Texts] = Field(default_factory=dict)
+    """Further words for each attribute, such as scenes, for the methods that infer it."""
+    wording_prompts: Texts = Field(default=["a photo of a {attribute}."])
+    """Templates for subattributes and attribute_wordings, with {attribute}."""
+    prompt_sets: dict[str, Wording] = Field(default_factory=dict)
+    """Named alternatives to class_prompts, each scored zero-shot in the same run."""
+    worst_over: Literal["groups", "attributes"] = "groups"
+    """Take the worst accuracy over (class, attribute) groups, or over attributes alone."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for option in ("classes", "attributes"):
+            repeated = [name for name, n in Counter(getattr(self, option)).items() if n > 1]
+            if repeated:
+                raise ValueError(f"{option} lists {some(repeated)} twice")
+        if len(self.classes) == 1:
+            raise ValueError("classes needs at least two names")
+        class_wordings = {f"prompt_sets.{name}": w for name, w in self.prompt_sets.items()}
+        class_wordings |= {"class_prompts": self.class_prompts}
+        for option, wording in class_wordings.items():
+            _check_wording(option, wording, self.classes, {"class"})
+        _check_wording("attribute_prompts", self.attribute_prompts, self.attributes, {"attribute"})
+        _check_wording("group_prompts", self.group_prompts, [], {"class", "attribute"})
+        _check_wording("subclass_prompts", self.subclass_prompts, [], {"class"})
+        _check_wording("wording_prompts", self.wording_prompts, [], {"attribute"})
+        _check_names("subclasses", self.subclasses, self.classes)
+        _check_names("subattributes", self.subattributes, self.attributes)
+        _check_names("attribute_wordings", self.attribute_wordings, self.attributes)
+        return self
+
+    def replace(self, **changes: object) -> "Task":
+        """A checked copy with other values."""
+        return Task.model_validate(self.model_dump(exclude_unset=True) | changes)
+
+    def phrase(self, name: str) -> str:
+        return self.phrases.get(name, name)
+
+    def class_texts(self) -> list[list[str]]:
+        """[C][prompts]"""
+        return [self._texts(self.class_prompts, name) for name in self.classes]
+
+    def attribute_texts(self) -> list[list[str]]:
+        """[M][prompts]"""
+        return [self._texts(self.attribute_prompts, name) for name in self.attributes]
+
+    def group_texts(self) -> list[list[str]]:
+        """[C * M][prompts], the attribute varying fastest."""
+        return [
+            [fill(template, self.phrase(y), self.phrase(a)) for template in self.group_prompts]
+            for y in self.classes
+            for a in self.attributes
+        ]
+
+    def subclass_texts(self) -> list["FinerName"]:
+        """A class without subclasses stands for itself."""
+        return self._finer(self.classes, self.subclasses, self.subclass_prompts)
+
+    def subattribute_texts(self) -> list["FinerName"]:
+        return self._finer(self.attributes, self.subattributes, self.wording_prompts)
+
+    def wording_texts(self) -> list["FinerName"]:
+        return self._finer(self.attributes, self.attribute_wordings, self.wording_prompts)
+
+    def _texts(self, wording: Wording, name: str) -> list[str]:
+        templates = wording[name] if isinstance(wording, dict) else wording
+        return [fill(template, self.phrase(name), self.phrase(name)) for template in templates]
+
+    def _finer(
+        self, parents: list[str], finer: dict[str, list[str]], templates: list[str]
+    ) -> list["FinerName"]:
+        return [
+            (index, name, self._texts(templates, name))
+            for index, parent in enumerate(parents)
+            for name in finer.get(parent, [parent])
+        ]
+
+
+FinerName = tuple[int, str, list[str]]
+"""The index of the class or attribute, one of its finer names, and that name's prompts."""
+
+
+def _check_names(option: str, mapping: dict[str, list[str]], names: list[str]) -> None:
+    for name in mapping:
+        if names and name not in names:
+            raise ValueError(
+                f"{option} has an entry for the unknown {name!r}. {suggest(name, names)}"
+            )
+
+
+def _check_wording(option: str, wording: Wording, names: list[str], needed: set[str]) -> None:
+    if isinstance(wording, dict):
+        _check_names(option, wording, names)
+        if missing := [name for name in names if name not in wording]:
+            raise ValueError(f"{option} has no prompts for {some(missing)}")
+        return
+    for template in wording:
+        found = {"class" if name == "c" else name for name in PLACEHOLDER.findall(template)}
+        if found != needed:
+            wanted = " and ".join(f"{{{name}}}" for name in sorted(needed))
+            raise ValueError(f"{option}: {template!r} must contain {wanted} and no other field")

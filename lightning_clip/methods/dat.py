@@ -1,0 +1,133 @@
+"""Density-Aware Translation: a group's prompt counts for less where the group's images are sparse.
+
+`score` is `density`, `group_scores` and `class_scores` in turn. A sweep fits once, at its largest
+n, and takes a `variant` for each setting; one `neighbors` search serves every estimator and
+smaller k.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from lightning_clip.config.methods import DatSettings
+from lightning_clip.console import log
+from lightning_clip.errors import UserError, some
+from lightning_clip.methods.base import Input, Method, Pool, Queries
+from lightning_clip.methods.group_prompts import group_cosines, group_embeddings
+from lightning_clip.methods.groups import group_names, need_labels, rows_by_group
+from lightning_clip.methods.herding import herd
+from lightning_clip.methods.prompts import Prompts
+from sphere_knn import DensityIndex, Neighbors
+
+EPSILON = 1e-6
+MIN_REFERENCES = 2  # a lone reference has no neighbour to take a density from
+
+
+@dataclass
+class Dat(DatSettings, Method):
+    name: ClassVar[str] = "dat"
+    uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
+
+    def fit(self, prompts: Prompts, pool: Pool) -> Self:
+        need_labels(self.name, self, pool)
+        members = rows_by_group(prompts.task, pool.labels, self.pool_attributes(prompts, pool))
+        self._check_sizes(group_names(prompts.task), members)
+        chosen = [
+            self.choose(pool, rows) if len(rows) >= MIN_REFERENCES else rows[:0] for rows in members
+        ]
+        self.bank = pool.embeddings[torch.cat(chosen)]  # [R, D], group after group
+        self.sizes = [len(rows) for rows in chosen]  # [C * M]; 0 for a group that is left out
+        self.classes = prompts.classes  # [C, D]
+        self.groups = group_embeddings(prompts)  # [C, M, D]
+        vars(self).pop("_index", None)
+        return self
+
+    def pool_attributes(self, prompts: Prompts, pool: Pool) -> Tensor:
+        return pool.attributes
+
+    def choose(self, pool: Pool, rows: Tensor) -> Tensor:
+        """Those of a group's rows that become its references."""
+        return rows[herd(pool.embeddings[rows], self.n)]
+
+    def variant(self, **settings: Any) -> Self:
+        """What fitting with other settings would give, for the same pool and no larger n."""
+        other = replace(self, **settings)
+        if other.n > self.n or other.pool != self.pool:
+            raise ValueError("A larger n or another pool needs a new fit.")
+        kept = [references[: other.n] for references in self.bank.split(self.sizes)]
+        vars(other).update(self.state(), bank=torch.cat(kept), sizes=[len(rows) for rows in kept])
+        if (other.n, other.metric) == (self.n, self.metric) and other.k == self.k:
+            other._index = self._index
+        return other
+
+    def score(self, queries: Queries) -> Tensor:
+        embeddings = queries.embeddings
+        scores = self.class_scores(
+            embeddings, self.group_scores(embeddings, self.density(embeddings))
+        )
+        return scores if scores.device == embeddings.device else scores.to(embeddings)
+
+    def density(self, embeddings: Tensor) -> Tensor:
+        """[N, C, M]; larger is sparser, and infinite for a group that is left out."""
+        return self._by_group(self._index.score(embeddings, estimator=self.estimator))
+
+    def neighbors(self, embeddings: Tensor) -> Neighbors:
+        return self._index.neighbors(embeddings)
+
+    def density_of(self, neighbors: Neighbors) -> Tensor:
+        """`density`, from the `neighbors` of a variant with this n and metric and no smaller k."""
+        return self._by_group(self._index.score_neighbors(neighbors, self.estimator, self.k))
+
+    def cosines(self, embeddings: Tensor) -> Tensor:
+        """[N, C, M], with the group prompts."""
+        return group_cosines(embeddings, self.groups)
+
+    def group_scores(self, embeddings: Tensor, density: Tensor) -> Tensor:
+        """[N, C, M], float64; minus infinity for a group that is left out."""
+        cosines, density = _double(self.cosines(embeddings)), _double(density)
+        factor = (density + EPSILON) ** self.lambda_
+        scores = torch.where(cosines < 0, cosines * factor, cosines / factor)  # sparser is lower
+        return scores.masked_fill(density.isinf(), -torch.inf)
+
+    def class_scores(self, embeddings: Tensor, group_scores: Tensor) -> Tensor:
+        """[N, C], float64 and finite."""
+        best = group_scores.amax(2)
+        total = group_scores.nan_to_num(neginf=0).sum(2) + _double(embeddings @ self.classes.T)
+        average = total / (group_scores.shape[2] + 1)
+        scores = {"max": best, "average": average, "full": best.maximum(average)}
+        return scores[self.aggregation].nan_to_num()
+
+    def references(self) -> Tensor:
+        return self.bank
+
+    def reference_sets(self) -> list[Tensor]:
+        """What the index holds: the references of each group that is not left out."""
+        return [references for references in self.bank.split(self.sizes) if len(references)]
+
+    @cached_property
+    def _index(self) -> DensityIndex:
+        return DensityIndex(self.reference_sets(), k=self.k, metric=self.metric)
+
+    def _by_group(self, scores: Tensor) -> Tensor:
+        """The index's scores, with the groups that are left out put back."""
+        density = scores.new_full((len(scores), len(self.sizes)), torch.inf)
+        density[:, [group for group, size in enumerate(self.sizes) if size]] = scores
+        return density.unflatten(1, self.groups.shape[:2])
+
+    def _check_sizes(self, names: list[str], members: list[Tensor]) -> None:
+        small = [name for name, r in zip(names, members, strict=True) if len(r) < MIN_REFERENCES]
+        if len(small) == len(names):
+            raise UserError(
+                f"{self.name} found no group with two labelled images in {' and '.join(self.pool)}"
+                ". Fill in more labels and attributes, or use balanced, which works with few."
+            )
+        if small:
+            log.warning(f"{self.name} leaves out groups with under two images: {some(small)}.")
+
+
+def _double(values: Tensor) -> Tensor:
+    """A large power overflows float32, and Apple GPUs have no float64."""
+    return (values.cpu() if values.is_mps else values).double()

@@ -1,0 +1,54 @@
+"""Rows by (class, attribute) group, and the checks that several methods share."""
+
+import torch
+from torch import Tensor
+
+from lightning_clip.errors import UserError
+from lightning_clip.methods.base import UNKNOWN, Method, Pool
+from lightning_clip.task import Task
+
+
+def group_names(task: Task) -> list[str]:
+    """[C * M], the attribute varying fastest. Without attributes, each class is one group."""
+    return [f"{y}/{a}" for y in task.classes for a in task.attributes] or list(task.classes)
+
+
+def rows_by_group(task: Task, labels: Tensor, attributes: Tensor) -> list[Tensor]:
+    """[C * M][rows], in the order of `group_names`. A row with a blank is in no group."""
+    if not task.attributes:
+        attributes = torch.zeros_like(labels)
+    known = ((labels != UNKNOWN) & (attributes != UNKNOWN)).nonzero().flatten()
+    groups = (labels * max(len(task.attributes), 1) + attributes)[known]
+    sizes = groups.bincount(minlength=len(group_names(task)))
+    return list(known[groups.argsort(stable=True)].split(sizes.tolist()))
+
+
+def best_by_parent(scores: Tensor, parents: Tensor, count: int) -> Tensor:
+    """[N, S] -> [N, count]: for each class or attribute, the best score of its finer names."""
+    best = scores.new_empty(len(scores), count)
+    return best.scatter_reduce(1, parents.expand_as(scores), scores, "amax", include_self=False)
+
+
+def need_attributes(name: str, task: Task) -> None:
+    if not task.attributes:
+        raise UserError(
+            f"{name} needs the values of the spurious attribute, and the task has none. "
+            f"List them in task.attributes, or take {name} out of methods."
+        )
+
+
+def need_images(name: str, method: Method, pool: Pool) -> None:
+    if not len(pool):
+        raise UserError(
+            f"{name} fits on {' and '.join(method.pool)}, where the data has no image. "
+            f"Set settings.{name}.pool to a split that it has."
+        )
+
+
+def need_labels(name: str, method: Method, pool: Pool) -> None:
+    need_images(name, method, pool)
+    if (pool.labels == UNKNOWN).all():
+        raise UserError(
+            f"{name} needs class labels, and no image in {' or '.join(method.pool)} has one. "
+            "Label some, or use label_free."
+        )

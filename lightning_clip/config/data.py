@@ -1,6 +1,6 @@
 """Where the images are and what their metadata means."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lightning_clip.config.section import Location, Section, Split
 
@@ -20,6 +20,8 @@ class DataConfig(Section):
     """The column with the spurious attribute, as a name or an index."""
     split_column: str = "split"
     """The column that says train, val or test."""
+    split_fractions: tuple[NonNegativeFloat, NonNegativeFloat, PositiveFloat] = (0.5, 0.2, 0.3)
+    """Shares of train, val and test in the split that is drawn when the data gives none."""
     unit: str | None = None
     """A column (patient, product) whose rows stay together in splits, folds and intervals."""
     evaluate: Split = "test"

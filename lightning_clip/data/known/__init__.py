@@ -1,0 +1,1 @@
+"""Published datasets, read in the layouts that they are distributed in."""

@@ -1,0 +1,128 @@
+"""From a config to the table of images. Imports neither torch nor Lightning."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from pydantic import ValidationError
+
+from lightning_clip.config.run import Config
+from lightning_clip.console import log
+from lightning_clip.data.dataset import Dataset
+from lightning_clip.data.labels import encode
+from lightning_clip.data.layouts import read_listing
+from lightning_clip.data.listing import Listing, name_rows, refuse_repeats
+from lightning_clip.data.splits import assign_splits, sample_groups, unit_names
+from lightning_clip.errors import UserError, some
+from lightning_clip.task import Task
+
+FILES_PROBED = 200
+
+
+def load_dataset(config: Config) -> Dataset:
+    """The checked, split and sampled table, and the task with what the data adds to it."""
+    listing = _indexed_listing(config)
+    task = _complete_task(config.task, listing)
+    if not (listing.table["split"] == config.data.evaluate).any():
+        raise UserError(
+            f"{listing.source} has no {config.data.evaluate} images to score. "
+            f"Set data.evaluate to one of {some(listing.table['split'].unique())}."
+        )
+    return Dataset(_sampled(listing.table, config), task, _train_counts(listing.table, task))
+
+
+def load_listing(config: Config) -> Listing:
+    """The rows of `load_dataset` for packing, which needs no task.
+
+    `label` and `attribute` are names, "" where blank: the task's where it lists any, and else the
+    data's own. `classes` and `attributes` list them. There is no `unit` column.
+    """
+    listing = _indexed_listing(config)
+    table = _sampled(listing.table, config).drop(columns="unit")
+    for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
+        table[role] = pd.array([*names, ""], dtype="str")[table[role].to_numpy()]
+    return replace(listing, table=table)
+
+
+def _indexed_listing(config: Config) -> Listing:
+    """All rows in the form of `Dataset.table`, with the names that their indices refer to."""
+    listing = read_listing(config)
+    listing = replace(listing, table=listing.table.reset_index(drop=True))
+    _check_images(listing)
+    labels, classes = encode(listing, "label", config.task.classes)
+    attributes, attribute_names = encode(listing, "attribute", config.task.attributes)
+    units = unit_names(listing, config.data)
+    listing = replace(listing, table=listing.table.assign(label=labels, attribute=attributes))
+    table = listing.table.assign(
+        split=assign_splits(listing, units, config.data, config.seed),
+        unit=pd.factorize(units, sort=True)[0],
+    ).drop(columns="_row", errors="ignore")
+    first = ["key", "label", "attribute", "split", "unit"]
+    table = table[[*first, *table.columns.drop(first)]]
+    return replace(listing, table=table, classes=classes, attributes=attribute_names)
+
+
+def _check_images(listing: Listing) -> None:
+    """A few missing files are reported with the unreadable ones; most means a wrong folder."""
+    table = listing.table
+    if table.empty:
+        raise UserError(f"{listing.source} lists no images. Check data.root.")
+    refuse_repeats(table, "_path" if "_path" in table else "key", listing.source)
+    if "_path" not in table:
+        return
+    probed = table.sample(min(len(table), FILES_PROBED), random_state=0).sort_index()
+    missing = probed[[not _exists(path) for path in probed["_path"]]]
+    if 2 * len(missing) > len(probed):
+        raise UserError(
+            f"{listing.source}: most of the listed images are missing, such as "
+            f"{name_rows(missing.head(1))}, sought at {missing['_path'].iloc[0]}. "
+            "Set data.root to the folder that these paths start from."
+        )
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).is_file()
+    except OSError:  # a name too long, or a folder that may not be entered
+        return False
+
+
+def _complete_task(task: Task, listing: Listing) -> Task:
+    if len(listing.classes) < 2:
+        found = f"only the class {some(listing.classes)}" if listing.classes else "no labels"
+        raise UserError(
+            f"{listing.source} has {found}. List at least two names in task.classes, "
+            "or set data.label_column."
+        )
+    if not task.classes and all(name.isdigit() for name in listing.classes):
+        log.warning(
+            f"The prompts will name the classes {some(listing.classes)}. "
+            "If these numbers are indices, list the names in task.classes."
+        )
+    changes: dict[str, object] = {"classes": listing.classes, "attributes": listing.attributes}
+    if listing.phrases:
+        changes["phrases"] = listing.phrases | task.phrases
+    if listing.class_prompts and "class_prompts" not in task.model_fields_set:
+        changes["class_prompts"] = listing.class_prompts
+    try:
+        return task.replace(**changes)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UserError(f"The task does not fit {listing.source}: task.{cause}") from error
+
+
+def _sampled(table: pd.DataFrame, config: Config) -> pd.DataFrame:
+    limit = config.data.max_per_group
+    return sample_groups(table, limit, config.seed).reset_index(drop=True) if limit else table
+
+
+def _train_counts(table: pd.DataFrame, task: Task) -> np.ndarray:
+    """[C, max(M, 1)]. Rows with a blank label or attribute belong to no group."""
+    train = table[table["split"] == "train"]
+    labels = train["label"].to_numpy()
+    attributes = train["attribute"].to_numpy() if task.attributes else np.zeros_like(labels)
+    known = (labels >= 0) & (attributes >= 0)
+    counts = np.zeros((len(task.classes), max(len(task.attributes), 1)), dtype=np.int64)
+    np.add.at(counts, (labels[known], attributes[known]), 1)
+    return counts

@@ -1,0 +1,97 @@
+"""Batches of images from shards, each image on exactly one rank and one worker."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypedDict
+
+import torch
+from lightning import LightningDataModule
+from PIL.Image import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from lightning_clip.data.images import UnreadableImageError, decode
+from lightning_clip.data.shards import Address, read_image
+
+CPU_BATCH_SIZE = 16  # keeps activations in the processor's cache
+GPU_BATCH_SIZE = 128
+MAX_WORKERS = 16
+
+
+class Batch(TypedDict):
+    digests: list[str]
+    pixels: Tensor  # [B, 3, H, W], uint8: a quarter of the bytes to send to the device
+
+
+def share(items: Sequence[Address], part: int, parts: int) -> Sequence[Address]:
+    """One of `parts` runs whose lengths differ by at most one. Runs keep disk reads in order."""
+    return items[len(items) * part // parts : len(items) * (part + 1) // parts]
+
+
+@dataclass(eq=False)
+class ShardBatches(IterableDataset[Batch]):
+    """One rank's batches. It has no length, since Lightning refuses an empty one."""
+
+    images: Sequence[Address]
+    preprocess: Callable[[Image], Tensor]
+    resolution: int
+    batch_size: int
+
+    def __iter__(self) -> Iterator[Batch]:
+        worker = get_worker_info()
+        images = share(self.images, worker.id, worker.num_workers) if worker else self.images
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # Pillow releases the GIL
+            for start in range(0, len(images), self.batch_size):
+                batch = images[start : start + self.batch_size]
+                loaded = zip(batch, threads.map(self._load, batch), strict=True)
+                readable = {image.digest: pixels for image, pixels in loaded if pixels is not None}
+                if readable:
+                    yield Batch(digests=list(readable), pixels=torch.stack([*readable.values()]))
+
+    def _load(self, image: Address) -> Tensor | None:
+        try:
+            return self.preprocess(decode(read_image(image), self.resolution))
+        except UnreadableImageError:
+            return None  # it stays out of the cache, which is how the run learns of it
+
+
+class ShardDataModule(LightningDataModule):
+    """Feeds `Trainer.predict` with the given images, which must be the same on every rank."""
+
+    def __init__(
+        self,
+        images: Sequence[Address],
+        preprocess: Callable[[Image], Tensor],
+        resolution: int,
+        batch_size: int | None = None,
+        num_workers: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.images = sorted(images)
+        self.preprocess = preprocess
+        self.resolution = resolution
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        assert self.trainer is not None
+        device = self.trainer.strategy.root_device.type
+        images = share(self.images, self.trainer.global_rank, self.trainer.world_size)
+        batch_size = self.batch_size or (CPU_BATCH_SIZE if device == "cpu" else GPU_BATCH_SIZE)
+        workers = self.num_workers
+        if workers is None:
+            # On a CPU, workers would only take cores from the model.
+            spare = 0 if device == "cpu" else _cores() // self.trainer.num_devices - 1
+            workers = max(0, min(spare, len(images) // batch_size // 2, MAX_WORKERS))
+        return DataLoader(
+            ShardBatches(images, self.preprocess, self.resolution, batch_size),
+            batch_size=None,
+            num_workers=workers,
+            pin_memory=device == "cuda",
+        )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,115 @@
+"""Copying image files into WebDataset shards, byte for byte."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from stat import S_ISREG
+from typing import Any
+from uuid import uuid4
+
+import pandas as pd
+
+from lightning_clip.console import log, progress
+from lightning_clip.data.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, UnreadableImageError
+from lightning_clip.data.shards import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
+from lightning_clip.digests import digest_json, stamp
+from lightning_clip.errors import UserError
+from lightning_clip.files import replacing
+
+SHARD_SAMPLES = 5000
+SHARD_BYTES = 512 * 2**20
+
+Sample = dict[str, Any]
+
+
+def image_member(path: Path) -> Sample:
+    """The file's bytes, under the member suffix that marks them as the sample's image."""
+    try:
+        status = path.stat()
+        if not S_ISREG(status.st_mode):
+            raise UnreadableImageError("not a file")
+        if status.st_size > MAX_IMAGE_BYTES:
+            raise UnreadableImageError(f"over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+        suffix = path.suffix.lower() if path.suffix.lower() in IMAGE_SUFFIXES else ANY_IMAGE
+        return {suffix[1:]: path.read_bytes()}
+    except OSError as error:
+        raise UnreadableImageError(error.strerror) from error
+
+
+def write_shards(samples: Iterable[Sample], paths: Iterator[Path]) -> dict[Path, int]:
+    """Fill as many of `paths` as it takes, each of them whole or not at all. Returns the counts."""
+    from webdataset import TarWriter  # imports torch
+
+    counts: dict[Path, int] = {}
+    samples = iter(samples)
+    for first, path in zip(samples, paths, strict=False):
+        with (
+            replacing(path) as temporary,
+            temporary.open("wb") as file,  # given a name, webdataset may hand it to a shell
+            TarWriter(file, encoder=False, mtime=0) as writer,
+        ):
+            for counts[path], sample in enumerate(chain([first], samples), 1):
+                writer.write(sample)
+                if counts[path] >= SHARD_SAMPLES or file.tell() >= SHARD_BYTES:
+                    break
+    return counts
+
+
+def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.DataFrame:
+    """The table with each image's address, after packing the files that are new or changed.
+
+    `source` names the dataset, whose shards share a folder. `_fault` is the reason why a file could
+    not be packed, and is empty for the others.
+    """
+    table = table.assign(_fault="")
+    if "_path" not in table:
+        return table
+    loose = table["_path"].dropna()
+    folder = cache_dir / "shards" / "v1" / digest_json(source)
+    keys = pd.Series([_key(Path(path)) for path in loose], loose.index, dtype=str)
+    packed = _packed(folder, cache_dir)
+    if len(new := keys[~keys.isin(packed.index)]):
+        faults = _pack(loose[new.index], new, folder)
+        table.loc[list(faults), "_fault"] = list(faults.values())
+        packed = _packed(folder, cache_dir)
+    found = packed.reindex(keys).set_axis(loose.index)
+    located = found.combine_first(table[table.columns.intersection(ADDRESS_COLUMNS)])
+    located = located.fillna({"_shard": "", "_digest": "", "_start": 0, "_end": 0})
+    return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
+
+
+def _key(path: Path) -> str:
+    with suppress(OSError):
+        return stamp(path)
+    return ""  # never packed; reading the file gives the reason
+
+
+def _pack(paths: pd.Series, keys: pd.Series, folder: Path) -> dict[Any, str]:
+    faults: dict[Any, str] = {}
+
+    def samples() -> Iterator[Sample]:
+        rows = zip(paths.index, paths, keys, strict=True)
+        for row, path, key in progress("Packing", len(paths), iterable=rows, delay=1):
+            try:
+                yield {"__key__": key, **image_member(Path(path))}
+            except UnreadableImageError as error:
+                faults[row] = str(error)
+
+    names = iter(lambda: folder / f"{uuid4().hex}.tar", None)
+    if written := write_shards(samples(), names):
+        megabytes = sum(path.stat().st_size for path in written) / 1e6
+        log.info(f"Copied {sum(written.values()):,} images ({megabytes:,.1f} MB) into {folder}")
+    return faults
+
+
+def _packed(folder: Path, cache_dir: Path) -> pd.DataFrame:
+    """The addresses in the folder's shards, by key. A damaged shard is removed, to be rebuilt."""
+    indexes = [INDEX.empty_table().to_pandas().assign(_shard="")]
+    for shard in sorted(folder.glob("*.tar")):
+        try:
+            indexes.append(index_shard(shard, cache_dir))
+        except UserError:
+            log.warning("%s: this cached shard is damaged, so its images are packed again.", shard)
+            shard.unlink()
+    return pd.concat(indexes).drop_duplicates("key").set_index("key")[ADDRESS_COLUMNS]

@@ -1,0 +1,25 @@
+"""What the models that read images have in common."""
+
+from collections.abc import Callable, Sequence
+
+from lightning import LightningModule
+from PIL.Image import Image
+from torch import Tensor
+
+from lightning_clip.data.datamodule import Batch
+
+Output = Tensor | Sequence[str]
+"""Vectors [B, D], or B texts."""
+
+
+class ImageModule(LightningModule):
+    """A frozen model whose `forward` maps uint8 pixels [B, 3, H, W] to one `Output` per cache."""
+
+    preprocess: Callable[[Image], Tensor]
+    """An RGB image to uint8 [3, H, W]. It runs in the workers, so it must be picklable."""
+
+    resolution: int = 384
+    """The model's input size, or more. Large JPEGs are decoded at no less than twice this."""
+
+    def predict_step(self, batch: Batch) -> Sequence[Output]:
+        return self(batch["pixels"])

@@ -1,0 +1,173 @@
+"""Running a model over images on every device of a job.
+
+Lightning runs the whole command on each rank. The ranks share only the cache: they fill it together,
+then all but rank 0 leave.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning import Callback, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.strategies import DDPStrategy
+from torch import distributed
+
+from lightning_clip.cache import Cache
+from lightning_clip.config.run import Config, TrainerConfig
+from lightning_clip.console import progress
+from lightning_clip.data.datamodule import ShardDataModule
+from lightning_clip.data.shards import addresses
+from lightning_clip.errors import UserError
+from lightning_clip.models import hardware
+from lightning_clip.models.base import ImageModule
+from lightning_clip.models.writer import CacheWriter
+
+FIRST_PASS = "LIGHTNING_CLIP_FIRST_PASS"  # tells the ranks that we start which passes are done
+PATIENCE = timedelta(days=7)  # a rank may wait out another's download or slower share
+
+
+def quiet_trainer(**options: Any) -> Trainer:
+    """A Trainer that only predicts: it writes no logs, checkpoints or bars of its own."""
+    try:
+        return Trainer(barebones=True, use_distributed_sampler=False, **options)
+    except (MisconfigurationException, TypeError) as error:
+        raise UserError(f"trainer: {' '.join(str(error).split())}") from error
+
+
+def single_device_trainer(config: TrainerConfig) -> Trainer:
+    """The first device alone, in float32, even inside a job of many ranks."""
+    first = config.devices[:1] if isinstance(config.devices, list) else 1
+    return quiet_trainer(
+        accelerator=hardware.device_type(config), devices=first, plugins=[LightningEnvironment()]
+    )
+
+
+class Ranks:
+    """The processes of a job. Use it as a context, and call `fill` alike on every rank."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.precision = hardware.precision(config.trainer)
+        self.devices, self.num_nodes = _shape(config.trainer)
+        self.job = self._trainer()
+        self.device = self.job.strategy.root_device
+        self.passes = 0
+        self.environ = os.environ.copy()
+
+    @property
+    def is_first(self) -> bool:
+        return self.job.node_rank == 0 and self.job.local_rank == 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, fault: type[BaseException] | None, *_: object) -> None:
+        launcher = self.job.strategy.launcher
+        if fault is not None:
+            for child in getattr(launcher, "procs", []):
+                child.kill()
+        elif self.job.world_size > 1 and distributed.is_initialized():
+            distributed.destroy_process_group()
+        for name in os.environ.keys() - self.environ.keys():  # so that a second run starts afresh
+            del os.environ[name]
+
+    def fill(
+        self,
+        caches: Sequence[Cache],
+        rows: pd.DataFrame,
+        load: Callable[[], ImageModule],
+        description: str,
+    ) -> None:
+        """Run the model on the rows that any of the caches lacks. Unreadable ones stay missing."""
+        rows = rows.drop_duplicates("_digest")
+        missing = np.any([cache.missing(rows["_digest"].tolist()) for cache in caches], axis=0)
+        rows = rows[self._agree(missing)]
+        if rows.empty:
+            return
+        module, data = load(), self.config.data
+        images = ShardDataModule(
+            addresses(rows), module.preprocess, module.resolution, data.batch_size, data.num_workers
+        )
+        with progress(description, len(rows)) as bar:
+            trainer = self._trainer(CacheWriter(caches, bar))
+            trainer.predict(module, datamodule=images, return_predictions=False)
+        self.job.strategy.barrier()
+
+    def _agree(self, missing: np.ndarray) -> np.ndarray:
+        """Rank 0's view of what is missing: another run may be adding to the cache meanwhile."""
+        this_pass, self.passes = self.passes, self.passes + 1
+        if self.job.world_size == 1:
+            return missing
+        strategy = self.job.strategy
+        if not distributed.is_initialized():
+            assert isinstance(strategy, DDPStrategy) and strategy.launcher is not None
+            assert strategy.cluster_environment is not None
+            alone = not strategy.cluster_environment.creates_processes_externally
+            if alone and self.num_nodes == 1:
+                if not missing.any():
+                    return missing  # no other rank is started until there is work for it
+                os.environ[FIRST_PASS] = str(this_pass)
+            if this_pass < int(os.environ.get(FIRST_PASS, 0)):
+                return np.zeros_like(missing)
+            strategy.launcher.launch(strategy.setup_environment)
+        if (
+            len(set(strategy.all_gather(torch.tensor(len(missing), device=self.device)).tolist()))
+            > 1
+        ):
+            raise UserError(
+                "The ranks see different images. Put data and cache_dir on shared storage."
+            )
+        shared = torch.from_numpy(missing).to(self.device, torch.uint8)
+        distributed.broadcast(shared, 0)
+        return shared.bool().cpu().numpy()
+
+    def _trainer(self, *callbacks: Callback) -> Trainer:
+        count = len(self.devices) if isinstance(self.devices, list) else self.devices
+        return quiet_trainer(
+            accelerator=hardware.device_type(self.config.trainer),
+            devices=self.devices,
+            num_nodes=self.num_nodes,
+            strategy=DDPStrategy(timeout=PATIENCE) if count * self.num_nodes > 1 else "auto",
+            plugins=[_launcher() or LightningEnvironment()],
+            precision=self.precision,
+            callbacks=list(callbacks),
+        )
+
+
+def _launcher() -> ClusterEnvironment | None:
+    """torchrun or SLURM, if one of them started the ranks."""
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    if SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1:
+        return SLURMEnvironment(auto_requeue=False)
+    return None
+
+
+def _shape(config: TrainerConfig) -> tuple[int | list[int], int]:
+    """Devices per node, and nodes. Under a launcher they must be the ones that it started."""
+    if (launcher := _launcher()) is None:
+        every = torch.cuda.device_count() if hardware.device_type(config) == "cuda" else 1
+        return every if config.devices == "auto" else config.devices, config.num_nodes or 1
+    nodes_variable = (
+        "SLURM_NNODES" if isinstance(launcher, SLURMEnvironment) else "GROUP_WORLD_SIZE"
+    )
+    nodes = config.num_nodes or int(os.environ.get(nodes_variable, 1))
+    devices = launcher.world_size() // nodes if config.devices == "auto" else config.devices
+    count = len(devices) if isinstance(devices, list) else devices
+    if count * nodes != launcher.world_size():
+        raise UserError(
+            f"The launcher started {launcher.world_size()} ranks, but trainer.devices and "
+            f"trainer.num_nodes ask for {count} x {nodes}. Leave both out."
+        )
+    return devices, nodes

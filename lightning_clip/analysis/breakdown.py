@@ -1,0 +1,115 @@
+"""Accuracy by group with its intervals, in the form that metrics.json holds."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_clip.analysis.groups import SUMMARY, Groups
+from lightning_clip.analysis.intervals import Estimate, Sample
+
+Json = dict[str, Any]
+
+SMALL = 50
+"""A group with fewer units is flagged: its accuracy can be off by 14 points or more."""
+
+
+def number(value: float) -> float | None:
+    """JSON has no NaN."""
+    return None if np.isnan(value) else float(value)
+
+
+class Part:
+    """The images of some groups, as a `Sample`."""
+
+    def __init__(self, index: np.ndarray, units: np.ndarray, chosen: np.ndarray) -> None:
+        self.rows = np.flatnonzero(chosen[index])
+        self.groups, renumbered = np.unique(index[self.rows], return_inverse=True)
+        self.sample = Sample(renumbered, units[self.rows])
+
+    def estimate(self, correct: np.ndarray) -> Estimate:
+        return self.sample.estimate(correct[self.rows])
+
+
+class Breakdown:
+    """Images in named groups, of which the ranked ones may be the worst."""
+
+    def __init__(
+        self, index: np.ndarray, units: np.ndarray, names: Sequence[str], ranked: np.ndarray
+    ) -> None:
+        self.names = names
+        self.all = Part(index, units, np.ones_like(ranked))
+        self.ranked = self.all if ranked[index].all() else Part(index, units, ranked)
+
+    def sizes(self, listed: Iterable[int]) -> dict[str, Json]:
+        sample = self.all.sample
+        counts, units = np.zeros((2, len(self.names)), dtype=int)
+        counts[self.all.groups], units[self.all.groups] = sample.counts, sample.units
+        ranked = set(self.ranked.groups)
+        return {
+            self.names[g]: {
+                "count": int(counts[g]),
+                "units": int(units[g]),
+                "small": bool(0 < units[g] < SMALL),
+                "ranked": g in ranked,
+            }
+            for g in listed
+        }
+
+    def groups(self, correct: np.ndarray) -> dict[str, Json]:
+        """Those that have images."""
+        found = self.all.estimate(correct)
+        columns = (found.accuracy, found.sample.counts, found.lower(), found.upper())
+        return {
+            self.names[g]: {"accuracy": accuracy, "count": int(count), "interval": [low, high]}
+            for g, (accuracy, count, low, high) in zip(
+                self.all.groups, np.column_stack(columns).tolist(), strict=True
+            )
+        }
+
+    def worst(self, ranked: Estimate) -> Json:
+        contenders = [self.names[g] for g in self.ranked.groups[ranked.contenders]]
+        return {
+            "worst_group": float(ranked.accuracy.min()),
+            "worst_group_interval": list(ranked.worst_interval()),
+            "worst_group_name": contenders[0],
+            "worst_group_contenders": contenders,
+        }
+
+
+@dataclass(frozen=True)
+class Score:
+    summary: Json
+    worst: Estimate
+    mean: Estimate
+
+    def minus(self, other: Self) -> Json:
+        """Paired differences."""
+        return {
+            "worst_group": self.summary["worst_group"] - other.summary["worst_group"],
+            "worst_group_interval": list(self.worst.difference_interval(other.worst)),
+            "mean": self.summary["mean"] - other.summary["mean"],
+            "mean_interval": list(self.mean.difference_interval(other.mean)),
+        }
+
+
+class Scorer:
+    """Scores answers on the task's own groups. At least one image must have a label."""
+
+    def __init__(self, groups: Groups, units: np.ndarray) -> None:
+        self.groups, self.units = groups, units[groups.scored]
+        self.breakdown = Breakdown(groups.index, self.units, groups.names, groups.layout.ranked)
+        self.whole = Sample(np.zeros_like(groups.index), self.units)
+
+    def score(self, correct: np.ndarray) -> Score:
+        """From whether each image, labelled or not, was right."""
+        accuracies = self.groups.accuracies(correct)
+        correct = correct[self.groups.scored]
+        worst, mean = self.breakdown.ranked.estimate(correct), self.whole.estimate(correct)
+        summary = {name: number(getattr(accuracies, name)) for name in SUMMARY}
+        rest = {
+            "mean_interval": list(mean.worst_interval()),
+            "gap": accuracies.mean - accuracies.worst_group,
+        }
+        return Score(summary | self.breakdown.worst(worst) | rest, worst, mean)

@@ -1,0 +1,51 @@
+"""predictions.parquet: one row for each evaluated image."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lightning_clip.encoded import Run
+
+FORMAT_VERSION = 1
+BATCH = 32768
+
+
+def write_predictions(run: Run, path: Path, anonymous: bool = False) -> None:
+    """`anonymous` leaves out what identifies or describes an image: its key and its captions."""
+    rows = run.data.rows([run.config.data.evaluate]).numpy()
+    first = _batch(run, rows, slice(0, BATCH), anonymous)
+    schema = first.schema.with_metadata({"format_version": str(FORMAT_VERSION)})
+    # Scores neither repeat nor compress, and trying costs most of the time.
+    texts = [field.name for field in schema if field.type == pa.string()]
+    compression = {name: "zstd" if name in texts else "none" for name in schema.names}
+    with pq.ParquetWriter(
+        path, schema, use_dictionary=texts, write_statistics=texts, compression=compression
+    ) as writer:
+        writer.write_table(first)
+        for start in range(BATCH, len(rows), BATCH):
+            writer.write_table(_batch(run, rows, slice(start, start + BATCH), anonymous))
+
+
+def _batch(run: Run, evaluated: np.ndarray, part: slice, anonymous: bool) -> pa.Table:
+    rows, task, captions = evaluated[part], run.data.task, run.data.captions
+    table = run.data.table.iloc[rows]
+    columns = {} if anonymous else {"key": pa.array(table["key"].tolist(), pa.string())}
+    columns["label"] = _named(table["label"].to_numpy(), task.classes)
+    columns["attribute"] = _named(table["attribute"].to_numpy(), task.attributes)
+    for name, scores in run.scores.items():
+        columns[name] = _named(scores[part].argmax(1).numpy(), task.classes)
+    if captions and not anonymous and any(captions.texts[row] for row in evaluated):
+        texts = [captions.texts[row] for row in rows]
+        for index in range(len(captions.preambles)):
+            column = [text[index] if text else None for text in texts]
+            columns[f"caption_{index + 1}" if index else "caption"] = pa.array(column, pa.string())
+    for name, scores in run.scores.items():
+        by_class = zip(task.classes, scores[part].T.contiguous().numpy(), strict=True)
+        columns |= {f"{name}:{label}": pa.array(values) for label, values in by_class}
+    return pa.table(columns)
+
+
+def _named(indices: np.ndarray, names: list[str]) -> pa.Array:
+    return pa.array(names, pa.string()).take(pa.array(indices, mask=indices < 0))

@@ -1,0 +1,18 @@
+"""The files that hold a run's results."""
+
+import json
+from pathlib import Path
+
+from lightning_clip.analysis.breakdown import Json
+from lightning_clip.encoded import Run
+from lightning_clip.report.predictions import write_predictions
+
+
+def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False) -> None:
+    """metrics.json, predictions.parquet and report.html.
+
+    `anonymous` leaves images, file names and captions out of them.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False) + "\n")
+    write_predictions(run, folder / "predictions.parquet", anonymous)

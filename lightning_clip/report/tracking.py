@@ -1,0 +1,210 @@
+"""Weights & Biases: offline unless asked, and never a reason to lose results."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from lightning_clip.config.run import Config
+from lightning_clip.console import log
+from lightning_clip.errors import UserError
+
+if TYPE_CHECKING:  # `check` runs before the slow imports
+    import pandas as pd
+    import wandb
+
+    from lightning_clip.encoded import Run
+
+PRIVATE: dict[str, Any] = {
+    "console": "off",
+    "disable_code": True,
+    "disable_git": True,
+    "host": "",
+    "sagemaker_disable": True,
+    "save_code": False,
+    "x_disable_machine_info": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+    "x_stats_coreweave_metadata_base_url": "",
+}
+"""Turns off all that W&B would gather by itself: output, code, git, packages and the machine."""
+
+
+def check(config: Config) -> None:
+    """Refuse what would fail only after the work is done. It contacts no server."""
+    mode, options = _mode(config), config.wandb
+    if mode == "online" or (mode == "offline" and (options.project or options.tags)):
+        wandb = _wandb()
+        try:
+            wandb.Settings(project=options.project, run_tags=tuple(options.tags))
+            has_key = mode == "offline" or wandb.login(prompt=False, verify=False)
+        except (wandb.Error, ValueError) as error:
+            raise UserError(f"wandb: {' '.join(str(error).split())}") from error
+        if not has_key:
+            raise UserError(
+                "W&B is set to online, and there is no API key. "
+                "Run `wandb login`, set WANDB_API_KEY, or pass --wandb.mode offline."
+            )
+
+
+@dataclass(frozen=True)
+class Tracker:
+    """One open W&B run. Without one, as when W&B is disabled, every call does nothing."""
+
+    run: "wandb.Run | None"
+
+    def summary(self, values: Mapping[str, float | None]) -> None:
+        if self.run:
+            self.run.log({name: value for name, value in values.items() if value is not None})
+
+    def table(self, name: str, table: "pd.DataFrame") -> None:
+        if self.run:
+            self.run.log({name: _wandb().Table(dataframe=table)})
+
+    def plot(self, name: str, path: Path) -> None:
+        """A PNG or HTML file."""
+        if self.run:
+            wandb = _wandb()
+            is_page = path.suffix == ".html"
+            media = wandb.Html(str(path), inject=False) if is_page else wandb.Image(str(path))
+            self.run.log({name: media})
+
+    def files(self, name: str, paths: Sequence[Path]) -> None:
+        """Copy files into an artifact."""
+        if self.run:
+            artifact = _wandb().Artifact(f"{name}-{self.run.id}", type=name)
+            for path in paths:
+                artifact.add_file(str(path), skip_cache=True)
+            self.run.log_artifact(artifact)
+
+
+@contextmanager
+def track(
+    config: Config,
+    name: str | None = None,
+    group: str | None = None,
+    values: Mapping[str, Any] | None = None,
+    job: str = "predict",
+) -> Iterator[Tracker]:
+    """A run under output_dir/wandb, whose W&B config is `config` and the further `values`.
+
+    Write results to disk first. If W&B fails, that is a warning and the command goes on.
+    """
+    mode, options = _mode(config), config.wandb
+    if mode == "disabled":
+        yield Tracker(None)
+        return
+    wandb = _wandb()
+    run = _start(
+        config,
+        mode,
+        name=name or options.name or os.environ.get("WANDB_NAME") or config.output_dir.name,
+        group=options.group or os.environ.get("WANDB_RUN_GROUP") or group,
+        job_type=job,
+        values=_shareable(config) | dict(values or {}),
+    )
+    exit_code = 1
+    try:
+        yield Tracker(run)
+        exit_code = 0
+    except wandb.Error as error:
+        log.warning("W&B failed (%s). The results on disk are complete.", error)
+    finally:
+        if run:
+            _finish(run, exit_code)
+
+
+def log_run(run: "Run", metrics: dict[str, Any]) -> None:
+    """The figures, the config, the tables, and the result files as an artifact."""
+    from lightning_clip.report import flat
+    from lightning_clip.report.results import write_results
+
+    with track(run.config) as tracker, TemporaryDirectory() as scratch:
+        if not tracker.run:
+            return
+        tracker.summary(flat.summary(metrics))
+        for name, table in flat.tables(metrics).items():
+            tracker.table(name, table)
+        folder = run.config.output_dir
+        if not run.config.wandb.images:
+            folder = Path(scratch)
+            write_results(run, metrics, folder, anonymous=True)
+        tracker.files("results", [folder / "metrics.json", folder / "predictions.parquet"])
+
+
+def _mode(config: Config) -> str:
+    asked = config.wandb.mode or os.environ.get("WANDB_MODE")
+    return asked if asked in ("online", "disabled") else "offline"
+
+
+def _wandb() -> ModuleType:
+    os.environ.setdefault("WANDB_SILENT", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_DOCKER", "")  # or W&B asks Kubernetes for the pod's image
+    import wandb
+
+    return wandb
+
+
+def _start(
+    config: Config, mode: str, values: dict[str, Any], **identity: Any
+) -> "wandb.Run | None":
+    wandb, options = _wandb(), config.wandb
+    waits = {"init_timeout": options.timeout, "finish_timeout": options.timeout}
+    try:
+        config.output_dir.mkdir(parents=True, exist_ok=True)
+        return wandb.init(
+            mode=mode,
+            dir=config.output_dir,
+            project=options.project or os.environ.get("WANDB_PROJECT") or "lightning-clip",
+            entity=options.entity,
+            tags=options.tags or None,
+            config=values,
+            reinit="create_new",
+            settings=wandb.Settings(
+                finish_timeout_raises=True, **PRIVATE, **(waits if mode == "online" else {})
+            ),
+            **identity,
+        )
+    except (wandb.Error, OSError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        if mode == "offline":
+            log.warning("W&B did not start (%s). The results on disk are complete.", cause)
+            return None
+        log.warning("W&B is not reachable (%s). Logging offline; `wandb sync` uploads it.", cause)
+        return _start(config, "offline", values, **identity)
+
+
+def _finish(run: "wandb.Run", exit_code: int) -> None:
+    folder, url = Path(run.dir).parent, None if run.offline else run.url
+    try:
+        run.finish(exit_code)
+    except (_wandb().Error, TimeoutError):
+        log.warning("W&B did not receive everything. Upload the rest with: wandb sync %s", folder)
+    else:
+        if url:
+            log.info("W&B: %s", url)
+
+
+def _shareable(config: Config) -> dict[str, Any]:
+    """The config, with each path or URL cut to its last part: they hold user names and tokens."""
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cut(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [cut(item) for item in value]
+        if isinstance(value, str) and "://" in value:
+            return PurePath(urlsplit(value).path).name
+        if isinstance(value, str) and PurePath(value.removeprefix("local-dir:")).is_absolute():
+            return PurePath(value).name
+        return value
+
+    values = config.model_dump(mode="json", exclude={"wandb", "cache_dir", "task"})
+    return cut(values) | {"task": config.task.model_dump(mode="json")}

@@ -1,0 +1,119 @@
+"""The words and number formats that the terminal, the HTML report and W&B share."""
+
+from collections.abc import Iterator, Sequence
+
+from lightning_clip.analysis.breakdown import SMALL, Json
+from lightning_clip.errors import some
+
+FINE_GRAINED = {
+    "subclass_top1": "subclass, top-1",
+    "subclass_top5": "subclass, top-5",
+    "subclass_binarized": "class, from the subclass",
+    "attribute": "attribute",
+    "subattribute_top1": "subattribute, top-1",
+    "subattribute_top5": "subattribute, top-5",
+    "subattribute_binarized": "attribute, from the subattribute",
+}
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{100 * value:.1f}"
+
+
+def points(difference: float) -> str:
+    return f"{round(100 * difference, 1) + 0:+.1f}"
+
+
+def span(interval: Sequence[float]) -> str:
+    return f"{percent(interval[0])}-{percent(interval[1])}"
+
+
+def signed_span(interval: Sequence[float]) -> str:
+    return f"{points(interval[0])}, {points(interval[1])}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def labels_used(method: Json) -> str:
+    kinds = "+".join(kind for kind in ("class", "attribute") if kind in method["uses"])
+    if "test attribute" in method["uses"]:
+        return f"{kinds}, test attribute".removeprefix(", ")
+    return kinds or "none"
+
+
+def pool_used(method: Json) -> str:
+    return "+".join(method["pool"]["splits"])
+
+
+def tiers(methods: dict[str, Json]) -> dict[tuple[str, str], list[str]]:
+    """Method names by the labels and the pool that they use, the least demanding first."""
+
+    def demand(name: str) -> tuple[int, ...]:
+        needs = [kind in methods[name]["uses"] for kind in ("test attribute", "attribute", "class")]
+        return (*needs, len(methods[name]["pool"]["splits"]))
+
+    found: dict[tuple[str, str], list[str]] = {}
+    for name in sorted(methods, key=demand):
+        found.setdefault((labels_used(methods[name]), pool_used(methods[name])), []).append(name)
+    return found
+
+
+def lowest_groups(breakdown: Json, baseline: str, limit: int) -> list[str]:
+    """All groups in their own order if they fit; if not, the baseline's lowest, ranked ones first."""
+    sizes, results = breakdown["groups"], breakdown["methods"][baseline]["groups"]
+    if len(sizes) <= limit:
+        return list(sizes)
+    filled = [name for name in sizes if sizes[name]["count"]]
+    return sorted(filled, key=lambda g: (not sizes[g]["ranked"], results[g]["accuracy"]))[:limit]
+
+
+def most_predicted(metrics: Json, limit: int) -> list[int]:
+    """The indices of the classes that the baseline predicts most often."""
+    counts = metrics["methods"][metrics["baseline"]]["predicted"]
+    return sorted(range(len(counts)), key=lambda label: -counts[label])[:limit]
+
+
+def worst_group_sentence(name: str, result: Json) -> str:
+    contenders = result["worst_group_contenders"]
+    if len(contenders) == 1:
+        return f"The worst group of {name} is {contenders[0]!r}."
+    return f"No group is distinguishably worst for {name}: it may be any of {some(contenders, 3)}."
+
+
+def spread_sentence(prompt_sets: Json) -> str:
+    spread = prompt_sets["spread"]
+    return (
+        f"The wording moves the worst group by {percent(spread['worst_group'])} points "
+        f"({signed_span(spread['worst_group_interval'])}), "
+        f"from {prompt_sets['lowest']!r} to {prompt_sets['highest']!r}."
+    )
+
+
+def caveats(metrics: Json) -> Iterator[str]:
+    """What the figures leave out, and where they are weak."""
+    samples, groups = metrics["samples"], metrics["groups"]
+    if samples["skipped"]:
+        yield f"Skipped {counted(samples['skipped'], 'unreadable image')}."
+    if samples["unlabelled"]:
+        yield f"Predicted, but not scored: {counted(samples['unlabelled'], 'image')} with no label."
+    if samples["blank_attribute"] and metrics["worst_over"] == "classes":
+        yield "No scored image has an attribute, so the groups are the classes."
+    if apart := sum(size["count"] for size in groups.values() if not size["ranked"]):
+        yield f"In the mean, but not in the worst group: {counted(apart, 'image')} with no attribute."
+    if empty := [name for name, size in groups.items() if not size["count"]]:
+        yield f"No images in {some(empty, 3)}."
+    if small := sum(size["small"] for size in groups.values()):
+        noun = "images" if samples["units"] == samples["read"] else "units"
+        yield (
+            f"* Under {SMALL} {noun}: {small:,} of {len(groups):,} groups. The lowest of small "
+            "groups is low partly by chance, so go by the intervals."
+        )
+    for name, result in metrics["fine_grained"].items():
+        if name.endswith("_top1") and result["unlisted"]:
+            kind = name.removesuffix("_top1")
+            yield (
+                f"Counted as wrong in {kind} accuracy: {counted(result['unlisted'], 'image')} "
+                f"whose {kind} the task does not list."
+            )

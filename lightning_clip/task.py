@@ -105,6 +105,12 @@ class Task(Section):
     def wording_texts(self) -> list["FinerName"]:
         return self._finer(self.attributes, self.attribute_wordings, self.wording_prompts)
 
+    def all_texts(self) -> list[str]:
+        finer = self.subclass_texts() + self.subattribute_texts() + self.wording_texts()
+        others = [self._texts(w, name) for w in self.prompt_sets.values() for name in self.classes]
+        lists = self.class_texts() + self.attribute_texts() + self.group_texts() + others
+        return [text for texts in lists + [texts for *_, texts in finer] for text in texts]
+
     def _texts(self, wording: Wording, name: str) -> list[str]:
         templates = wording[name] if isinstance(wording, dict) else wording
         return [fill(template, self.phrase(name), self.phrase(name)) for template in templates]

@@ -10,11 +10,13 @@ from pydantic import TypeAdapter, ValidationError
 from lightning_clip.config.methods import CATALOG
 from lightning_clip.errors import UserError, suggest
 
+BUILT_IN = "lightning_clip.methods"
+
 
 def method_class(name: str) -> type:
     """The class behind a built-in name, or behind package.module.Class."""
     if name in CATALOG:
-        return resolve_name(f"lightning_clip.methods.{CATALOG[name][0]}")
+        return resolve_name(f"{BUILT_IN}.{CATALOG[name][0]}")
     if "." not in name:
         raise UserError(f"There is no method {name!r}. {suggest(name, CATALOG)}")
     try:
@@ -24,6 +26,13 @@ def method_class(name: str) -> type:
     if not (isinstance(found, type) and is_dataclass(found) and hasattr(found, "uses")):
         raise UserError(f"The method {name!r} must be a @dataclass that subclasses Method.")
     return found
+
+
+def method_name(method: object) -> str:
+    """The name under which a config asks for this method."""
+    path = f"{type(method).__module__}.{type(method).__qualname__}"
+    built_in = {f"{BUILT_IN}.{entry[0]}": name for name, entry in CATALOG.items()}
+    return built_in.get(path, path)
 
 
 def checked_settings(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:

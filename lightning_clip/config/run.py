@@ -11,7 +11,7 @@ from lightning_clip.config.analysis import CoverageConfig, DiagnoseConfig, Sweep
 from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.outputs import ReportConfig, WandbConfig
-from lightning_clip.config.section import LocalPath, Section
+from lightning_clip.config.section import LocalPath, ModelName, Section
 from lightning_clip.task import Task
 
 Precision = Literal["32-true", "bf16-true", "16-true"]
@@ -22,9 +22,9 @@ def default_cache_dir() -> Path:
 
 
 class ModelConfig(Section):
-    name: str = "ViT-B-32"
+    name: ModelName = "ViT-B-32"
     """An open_clip model, hf-hub:ID, local-dir:FOLDER, or transformers:ID for ALIGN and AltCLIP."""
-    pretrained: str = "openai"
+    pretrained: ModelName = "openai"
     """For an open_clip model's name: a tag, a checkpoint file, or random."""
 
 
@@ -40,6 +40,8 @@ class TrainerConfig(Section):
 
 
 class Config(Section):
+    version: int = Field(default=1, ge=1, le=1)
+    """The version of the config format."""
     data: DataConfig = Field(default_factory=DataConfig)
     task: Task = Field(default_factory=Task)
     model: ModelConfig = Field(default_factory=ModelConfig)

@@ -1,5 +1,8 @@
 """What all sections of the config share."""
 
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -21,8 +24,11 @@ class Section(BaseModel):
     )
 
 
+@dataclass(frozen=True)
 class Relative:
     """Marks an option whose relative paths, in a config file, start at that file's folder."""
+
+    resolve: Callable[[str, Path], str]
 
 
 def absolute(location: str, start: Path | None = None) -> str:
@@ -32,7 +38,20 @@ def absolute(location: str, start: Path | None = None) -> str:
     return str(((start or Path.cwd()) / Path(location).expanduser()).resolve())
 
 
-Location = Annotated[str, Relative, AfterValidator(lambda location: absolute(location))]
+Location = Annotated[str, Relative(absolute), AfterValidator(lambda location: absolute(location))]
 """A path, a pattern or a URL."""
 
-LocalPath = Annotated[Path, Relative, AfterValidator(lambda path: path.expanduser().resolve())]
+
+def name_or_path(name: str, start: Path | None = None) -> str:
+    """A model's name as it is, unless it spells out the path of something that exists."""
+    scheme, path = re.findall(r"^(local-dir:|transformers:|)(.*)", name)[0]
+    is_spelled_out = bool(scheme or set(path) & set("./\\"))
+    found = absolute(path, start)
+    return scheme + found if is_spelled_out and Path(found).exists() else name
+
+
+ModelName = Annotated[str, Relative(name_or_path), AfterValidator(lambda name: name_or_path(name))]
+
+LocalPath = Annotated[
+    Path, Relative(absolute), AfterValidator(lambda path: path.expanduser().resolve())
+]

@@ -1,7 +1,7 @@
 """Reading WebDataset shards, with the checks for damage that `webdataset` leaves out.
 
-A shard is walked once, to check it and to note each image's byte range and hash. After that any rank
-reads just its own images, so one huge shard splits and resumes as well as many small ones.
+A shard is walked once, to check it and to note each image's byte range and hash. After that any
+rank reads just its own images, so one huge shard splits and resumes as well as many small ones.
 """
 
 import gzip

@@ -1,11 +1,12 @@
 """Running a model over images on every device of a job.
 
-Lightning runs the whole command on each rank. The ranks share only the cache: they fill it together,
-then all but rank 0 leave.
+Lightning runs the whole command on each rank. The ranks share only the cache: they fill it
+together, then all but rank 0 leave.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
@@ -102,7 +103,8 @@ class Ranks:
         with progress(description, len(rows)) as bar:
             trainer = self._trainer(CacheWriter(caches, bar))
             trainer.predict(module, datamodule=images, return_predictions=False)
-        self.job.strategy.barrier()
+        with _collective():
+            self.job.strategy.barrier()
 
     def _agree(self, missing: np.ndarray) -> np.ndarray:
         """Rank 0's view of what is missing: another run may be adding to the cache meanwhile."""
@@ -121,14 +123,16 @@ class Ranks:
             if this_pass < int(os.environ.get(FIRST_PASS, 0)):
                 return np.zeros_like(missing)
             strategy.launcher.launch(strategy.setup_environment)
-        if (
-            len(set(strategy.all_gather(torch.tensor(len(missing), device=self.device)).tolist()))
-            > 1
-        ):
+        with _collective():
+            return self._broadcast(missing)
+
+    def _broadcast(self, mask: np.ndarray) -> np.ndarray:
+        sizes = self.job.strategy.all_gather(torch.tensor(len(mask), device=self.device))
+        if len(sizes.unique()) > 1:
             raise UserError(
                 "The ranks see different images. Put data and cache_dir on shared storage."
             )
-        shared = torch.from_numpy(missing).to(self.device, torch.uint8)
+        shared = torch.from_numpy(mask).to(self.device, torch.uint8)
         distributed.broadcast(shared, 0)
         return shared.bool().cpu().numpy()
 
@@ -143,6 +147,14 @@ class Ranks:
             precision=self.precision,
             callbacks=list(callbacks),
         )
+
+
+@contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UserError("Another rank stopped, and its output says why. Work is cached.") from error
 
 
 def _launcher() -> ClusterEnvironment | None:

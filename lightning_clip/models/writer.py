@@ -1,6 +1,8 @@
 """The callback that carries a model's outputs into the caches."""
 
 import signal
+import sys
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,6 +28,11 @@ class CacheWriter(Callback):
         self.bar = bar
         self._reset()
 
+    def on_predict_start(self, *_: Any) -> None:  # type: ignore[override]
+        # Lightning's own handler never stops a predict loop. It restores the earlier one at the end.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
     def on_predict_batch_end(  # type: ignore[override]
         self, trainer: Trainer, module: Any, outputs: Sequence[Output], batch: Batch, *_: Any
     ) -> None:
@@ -37,8 +44,6 @@ class CacheWriter(Callback):
         )
         if len(self.keys) >= FLUSH_IMAGES or time.monotonic() >= self.deadline:
             self._flush()
-        if trainer.received_sigterm:  # Lightning notes the signal, but only its fit loop stops
-            raise SystemExit(128 + signal.SIGTERM)
 
     def on_predict_epoch_end(self, *_: Any) -> None:  # type: ignore[override]
         self._flush()

@@ -1,0 +1,163 @@
+"""The commands and their flags, which are generated from the config's fields."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, NoReturn, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from lightning_clip.config.load import Options, load_config, merge, options_of, parse_yaml
+from lightning_clip.config.run import Config
+from lightning_clip.errors import UserError, suggest
+
+ENCODING = ("data", "task", "model", "cache_dir", "seed", "trainer")
+FITTING = (*ENCODING, "methods", "settings", "blip", "output_dir", "wandb")
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    options: tuple[str, ...] = ()  # the config's sections and options that it takes as flags
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # for `add_argument`
+
+
+def _path(text: str, **more: Any) -> dict[str, Any]:
+    return {"help": text, "type": Path, "metavar": "PATH", **more}
+
+
+COMMANDS = {
+    "predict": Command(
+        "score methods by group; save results and classifiers", (*FITTING, "report")
+    ),
+    "classify": Command(
+        "apply a saved classifier to new images",
+        ("model", "cache_dir", "trainer", "blip.model", "data.skip_unreadable", "data.batch_size")
+        + ("data.num_workers",),
+        {
+            "--classifier": _path("a folder under a run's classifiers/", required=True),
+            "--images": {"help": "files, folders or shards", "nargs": "+", "required": True},
+            "--output": _path("the .parquet or .csv file to write", required=True),
+        },
+    ),
+    "diagnose": Command("draw why a group fails, and name likely cues", (*FITTING, "diagnose")),
+    "sweep": Command("try a grid of settings, choosing on val", (*FITTING, "sweep")),
+    "collect": Command(
+        "gather runs into one table: CSV, Markdown and LaTeX",
+        arguments={
+            "runs": _path("output folders of predict, or folders that hold them", nargs="+"),
+            "--output": _path("where the tables go", default=Path("runs/table")),
+        },
+    ),
+    "coverage": Command(
+        "rank class terms by how well pretraining covers them",
+        ("task", "coverage", "output_dir", "cache_dir", "trainer"),
+    ),
+    "pack": Command(
+        "copy a dataset into WebDataset shards",
+        ("data", "task", "cache_dir", "seed"),
+        {"--output": _path("a new folder for the shards", required=True)},
+    ),
+    "download": Command("fetch weights and data for an offline machine", (*FITTING, "coverage")),
+    "cache": Command(
+        "show the cache's size, or clear it",
+        ("cache_dir",),
+        {"--clear": {"help": "remove these parts, or all", "nargs": "*", "metavar": "PART"}},
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The command's name, and the arguments of its `run`."""
+    known, rest = _parser().parse_known_args(argv or ["--help"])
+    given = vars(known)
+    name = given.pop("command")
+    command = COMMANDS[name]
+    fields = dict(_options(command))
+    overrides: Options = {}
+    flags = [(option, given.pop(option)) for option in fields if option in given]
+    for option, text in [*flags, *_keyed_flags(rest, command)]:
+        value = _value(option, text, fields.get(option))
+        for key in reversed(option.split(".")):
+            value = {key: value}
+        overrides = merge(overrides, value)
+    if command.options:
+        given["config"] = load_config(given["config"], overrides)
+    return name, given
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="python -m lightning_clip",
+        description="Measure, explain and fix CLIP's zero-shot failures on rare groups.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        sub = commands.add_parser(
+            name, help=command.summary, description=command.summary, allow_abbrev=False
+        )
+        for flag, settings in command.arguments.items():
+            sub.add_argument(flag, **settings)
+        if command.options:
+            sub.add_argument("--config", help="a YAML file, or the name of a shipped one")
+        for option, info in _options(command):
+            sub.add_argument(
+                f"--{option}", default=argparse.SUPPRESS, metavar="X", help=_help(info)
+            )
+    return parser
+
+
+def _options(command: Command) -> Iterator[tuple[str, FieldInfo]]:
+    for option, info in options_of(Config):
+        if option in command.options or option.partition(".")[0] in command.options:
+            yield option, info
+
+
+def _help(info: FieldInfo) -> str:
+    is_shown = info.default_factory is None and isinstance(info.default, str | int | float | list)
+    text = f"{info.description} Default: {info.default}." if is_shown else f"{info.description}"
+    return text.replace("%", "%%")
+
+
+def _keyed_flags(words: list[str], command: Command) -> Iterator[tuple[str, str]]:
+    """Flags that reach into a mapping, such as --settings.dat.k 5. Any other word is a mistake."""
+    options = dict(_options(command))
+    mappings = tuple(f"--{o}." for o, info in options.items() if dict in _kinds(info.annotation))
+    remaining = iter(words)
+    for word in remaining:
+        flag, has_value, value = word.partition("=")
+        if not flag.startswith("--"):
+            raise UserError(f"{word!r} belongs to no option. Quote a list, as in '[a, b]'.")
+        if not flag.startswith(mappings):
+            flags = ["--config", *command.arguments, *(f"--{option}" for option in options)]
+            raise UserError(f"there is no option {flag}. {suggest(flag, flags)}")
+        if (text := value if has_value else next(remaining, None)) is None:
+            raise UserError(f"{flag} needs a value.")
+        yield flag.removeprefix("--"), text
+
+
+def _value(option: str, text: str, info: FieldInfo | None) -> Any:
+    """Lists and mappings are YAML. All else stays as typed, such as a path with a colon or a #."""
+    kinds = _kinds(info.annotation) if info else {list, dict, str}
+    if text == "null":
+        return None
+    if text.lstrip().startswith(("[", "{")) and kinds & {list, dict, tuple}:
+        return parse_yaml(text, f"--{option}")
+    return [text] if kinds <= {list, dict, type(None)} and list in kinds else text
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    """The outermost types that an annotation admits."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _kinds(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return {kind for form in get_args(annotation) for kind in _kinds(form)}
+    return {origin or annotation}

@@ -1,0 +1,72 @@
+"""The command line. It imports a command's module, and so torch, only once the options are good."""
+
+import errno
+import gc
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from lightning_clip.arguments import parse
+from lightning_clip.console import log
+from lightning_clip.errors import UserError
+
+DEBUG = "LIGHTNING_CLIP_DEBUG"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    _set_up_terminal()
+    try:
+        command, arguments = parse(sys.argv[1:] if argv is None else argv)
+        _import_command(command)(**arguments)
+    except (UserError, OSError) as error:
+        if os.environ.get(DEBUG):
+            raise
+        _fail(error)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _set_up_terminal() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # for names outside a legacy code page
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+    log.propagate = False
+    log.setLevel(logging.ERROR if _rank() else logging.INFO)
+    if not os.environ.get(DEBUG):
+        warnings.simplefilter("ignore")
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+
+
+def _import_command(command: str) -> Callable[..., None]:
+    # The libraries make a million lasting objects, which the collector would walk again and again.
+    gc.disable()
+    module = import_module(f"lightning_clip.commands.{command}")
+    gc.freeze()
+    gc.enable()
+    if not os.environ.get(DEBUG):
+        for library in ("", "lightning", "lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(library).setLevel(logging.ERROR)
+    return module.run
+
+
+def _fail(error: Exception) -> NoReturn:
+    message = " ".join(str(error).splitlines())
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message = (
+            f"the disk is full ({message}). Free some space, or set another cache_dir or "
+            "output_dir, and run the command again: finished work is kept."
+        )
+    sys.exit(f"error{f' on rank {_rank()}' if _rank() else ''}: {message}")
+
+
+def _rank() -> int:
+    found = (os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    return next((int(rank) for rank in found if rank and rank.isdigit()), 0)

@@ -1,0 +1,10 @@
+"""Score methods by group, and save the results and classifiers."""
+
+from lightning_clip.config.run import Config
+from lightning_clip.pipeline import predict
+from lightning_clip.report.terminal import print_results
+
+
+def run(config: Config) -> None:
+    if (results := predict(config)) is not None:
+        print_results(results.run, results.metrics)

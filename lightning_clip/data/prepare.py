@@ -1,0 +1,62 @@
+"""The rows that a job needs, checked and in shards, before any model loads."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+from filelock import FileLock
+
+from lightning_clip.config.method_settings import method_name
+from lightning_clip.config.run import Config
+from lightning_clip.console import log
+from lightning_clip.data.dataset import Dataset
+from lightning_clip.data.load import load_dataset
+from lightning_clip.data.pack import with_addresses
+from lightning_clip.digests import digest_json
+from lightning_clip.errors import UserError, some
+from lightning_clip.methods.base import Method
+
+
+def source_lock(source: object, cache_dir: Path) -> FileLock:
+    """Whichever rank or run comes first downloads and packs; the others wait, then find it done."""
+    (cache_dir / "locks").mkdir(parents=True, exist_ok=True)
+    return FileLock(cache_dir / "locks" / f"{digest_json(source)}.lock")
+
+
+def prepare(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> Dataset:
+    """The rows of `splits` and of the methods' pools, each with its address in a shard."""
+    source = config.data.root or config.data.dataset or config.data.metadata
+    needed = {*splits, *(split for method in methods for split in method.pool)}
+    with source_lock(source, config.cache_dir):
+        dataset = load_dataset(config)
+        for method in methods:
+            method.check(dataset.task)
+            _check_pool(method, dataset.table, config.data.evaluate)
+        table = dataset.table[dataset.table["split"].isin(needed)]
+        table = with_addresses(table, source, config.cache_dir)
+    return replace(
+        dataset, table=_without_leaks(table, config.data.evaluate).reset_index(drop=True)
+    )
+
+
+def _check_pool(method: Method, table: pd.DataFrame, evaluated: str) -> None:
+    if evaluated in method.pool and method.uses & {"class", "attribute"}:
+        raise UserError(
+            f"{method_name(method)} would fit on the labels of {evaluated}, the split that is scored. "
+            f"Take {evaluated} out of settings.{method_name(method)}.pool."
+        )
+
+
+def _without_leaks(table: pd.DataFrame, evaluated: str) -> pd.DataFrame:
+    """Keep copies of the scored images out of every pool. Public datasets have such copies too."""
+    is_scored = table["split"] == evaluated
+    is_copy = (
+        ~is_scored & (table["_fault"] == "") & table["_digest"].isin(table["_digest"][is_scored])
+    )
+    if is_copy.any():
+        log.warning(
+            f"These images also occur in {evaluated}, byte for byte, so no method fits on them: "
+            f"{some(table['key'][is_copy])}."
+        )
+    return table[~is_copy]

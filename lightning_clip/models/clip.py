@@ -1,0 +1,27 @@
+"""The frozen image encoder."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lightning_clip.models.backbone import Backbone
+from lightning_clip.models.base import ImageModule
+
+
+class ClipEncoder(ImageModule):
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.tower = backbone.image_tower()
+        self.preprocess = backbone.preprocessing.crop
+        self.resolution = backbone.preprocessing.resolution
+        # Not a buffer, which would be rounded to bf16 along with the weights.
+        self.normalisation = torch.tensor(
+            [backbone.preprocessing.scale, backbone.preprocessing.offset]
+        )
+        self.freeze()
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor]:  # uint8 [B, 3, H, W] -> unit rows [B, D]
+        self.normalisation = self.normalisation.to(pixels.device)
+        scale, offset = self.normalisation[:, :, None, None]
+        features = self.tower(torch.addcmul(offset, pixels.float(), scale).to(self.dtype))
+        return (normalize(features.float(), dim=1),)

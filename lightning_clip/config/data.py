@@ -9,7 +9,9 @@ class DataConfig(Section):
     root: Location | None = None
     """A folder with a metadata table, <split>/<class>/ folders, an official dataset, or shards."""
     dataset: str | None = None
-    """The known dataset whose official layout root has. It is downloaded when root is not set."""
+    """demo, waterbirds, celeba, cats, covid or fmow. Without root, the first three are fetched."""
+    url: Location | None = None
+    """A mirror of the known dataset's .tar.gz archive, to download in place of the official one."""
     metadata: Location | None = None
     """The CSV or Parquet table of labels. By default, metadata.csv in root."""
     file_column: str = "file"

@@ -61,14 +61,14 @@ def _encode_indices(
     )
 
 
-def _plain(value: str) -> str:
+def plain(value: str) -> str:
     """Undo what files do to a name: decomposed accents, odd spaces, and 1 saved as 1.0."""
     number = WHOLE_NUMBER.fullmatch(value)
     return number[1] if number else " ".join(unicodedata.normalize("NFC", value).split())
 
 
 def _loose(value: str) -> str:
-    return _plain(value).casefold()
+    return plain(value).casefold()
 
 
 def _alike(names: Iterable[str]) -> dict[str, list[str]]:
@@ -79,7 +79,7 @@ def _alike(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _names_among(values: list[str], listing: Listing, role: Role) -> list[str]:
-    names = sorted({_plain(value) for value in values}, key=lambda n: (natural_order(n), n))
+    names = sorted({plain(value) for value in values}, key=lambda n: (natural_order(n), n))
     for spellings in _alike(names).values():
         if len(spellings) > 1:
             raise UserError(
@@ -96,15 +96,15 @@ def _match(values: list[str], names: list[str], listing: Listing, role: Role) ->
     positions = {str(index): index for index in range(len(names))}
     index = {v: at for v in values if (at := exact.get(v, loose.get(_loose(v)))) is not None}
     others = [value for value in values if value not in index]
-    if unknown := [value for value in others if _plain(value) not in positions]:
+    if unknown := [value for value in others if plain(value) not in positions]:
         raise _unknown(unknown, names, listing, role)
     # Beside an index, a number that also names another class could be either.
-    if others and (both := [v for v, at in index.items() if positions.get(_plain(v), at) != at]):
+    if others and (both := [v for v, at in index.items() if positions.get(plain(v), at) != at]):
         raise UserError(
             f"{listing.source}: the {role} {others[0]!r} can only be an index, while {both[0]!r} "
             f"may be an index or a name in {OPTIONS[role]}. Write names in every row."
         )
-    return index | {value: positions[_plain(value)] for value in others}
+    return index | {value: positions[plain(value)] for value in others}
 
 
 def _unknown(values: list[str], names: list[str], listing: Listing, role: Role) -> UserError:

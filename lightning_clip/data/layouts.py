@@ -1,21 +1,84 @@
-"""Telling which layout data.root has."""
+"""Telling which layout data.root has, and reading it."""
 
 from pathlib import Path
 
+from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Config
-from lightning_clip.data.known import waterbirds
-from lightning_clip.data.listing import Listing, keyed, under
-from lightning_clip.data.tables import read_table
-from lightning_clip.errors import UserError
+from lightning_clip.data import folders, known, sidecars
+from lightning_clip.data.demo import draw_demo
+from lightning_clip.data.listing import Listing
+from lightning_clip.data.locations import images_in, is_url, shards_in
+from lightning_clip.data.shard_labels import read_shards
+from lightning_clip.data.shard_sets import find_shards
+from lightning_clip.data.tables import mentions_column
+from lightning_clip.errors import UserError, suggest
+
+DEMO = "demo"
 
 
 def read_listing(config: Config) -> Listing:
     data = config.data
-    if data.root is None:
-        raise UserError("No images were given. Set data.root.")
-    root = Path(data.root)
-    path = Path(data.metadata or root / "metadata.csv")
-    if data.dataset == "waterbirds":
-        return waterbirds.read(root, path)
-    table = keyed(read_table(path, data.file_column), data, path)
-    return Listing(table.assign(_path=under(root, table["key"])), path)
+    if data.dataset not in (None, DEMO, *known.DATASETS):
+        hint = suggest(str(data.dataset), [DEMO, *known.DATASETS])
+        raise UserError(f"data.dataset: there is no dataset {data.dataset!r}. {hint}")
+    metadata = _given_table(config)
+    root = data.root or str(_default_root(config, metadata))
+    if is_url(root) or not Path(root).is_dir():
+        return read_shards(find_shards(root, config.cache_dir), metadata, config)
+    folder = Path(root)
+    if (folder / sidecars.PACK_FILE).is_file():
+        table = None if data.dataset in known.DATASETS else metadata  # that one is in their form
+        return read_shards(find_shards(root, config.cache_dir), table, config)
+    if official := known.read_official(folder, metadata, data):
+        return official
+    table = metadata or folders.default_table(folder)
+    if listing := _read_files(folder, table, data):
+        return listing
+    shards = find_shards(root, config.cache_dir)
+    if shards.paths:
+        return read_shards(shards, table, config)
+    raise known.not_found(folder, data) or UserError(
+        f"{folder} has no metadata.csv, <split>/<class>/ folders or .tar shards. "
+        "Check data.root, set data.metadata, or use classify for images without labels."
+    )
+
+
+def _read_files(folder: Path, table: Path | None, data: DataConfig) -> Listing | None:
+    """Loose images, unless the folder's data is in shards or should have been an official copy."""
+    if table is None:
+        has_count = any(folder.glob(f"*/{sidecars.SHARD_COUNT}"))
+        is_named = data.dataset in known.DATASETS
+        return None if has_count or is_named else folders.read_class_folders(folder, data)
+    if shards_in(folder):  # they may just as well be the archive that the images came in
+        if not (mentions_column(table, data.file_column) and images_in(folder)):
+            return None
+        listing = folders.read_with_table(folder, table, data)
+        return None if len(folders.mostly_missing(listing.table)) else listing
+    if data.dataset in known.DATASETS and not mentions_column(table, data.file_column):
+        return None
+    return folders.read_with_table(folder, table, data)
+
+
+def _given_table(config: Config) -> Path | None:
+    location = config.data.metadata
+    if location is None:
+        return None
+    if is_url(location):
+        from lightning_clip.data.mirror import Mirror  # its HTTP client is slow to import
+
+        return Mirror(location, config.cache_dir).file()
+    if not Path(location).is_file():
+        raise UserError(f"{location}: no such metadata file. Check data.metadata.")
+    return Path(location)
+
+
+def _default_root(config: Config, metadata: Path | None) -> Path:
+    if config.data.dataset == DEMO:
+        return draw_demo(config.cache_dir)
+    if config.data.dataset:
+        from lightning_clip.data.downloads import download  # likewise
+
+        return download(config.data.dataset, config.data.url, config.cache_dir)
+    if metadata:
+        return metadata.parent
+    raise UserError("No images were given. Set data.root to a folder or to shards.")

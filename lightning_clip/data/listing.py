@@ -7,12 +7,12 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_clip.config.data import DataConfig
+from lightning_clip.data.shards import ADDRESS_COLUMNS
 from lightning_clip.data.tables import find_column, need_column
 from lightning_clip.errors import UserError
 
 ROLES = ("label", "attribute", "split")
-SHARD_COLUMNS = ["_shard", "_start", "_end", "_digest"]
-RESERVED = {"key", *ROLES, "unit", "_path", "_row", *SHARD_COLUMNS}
+RESERVED = {"key", *ROLES, "unit", "_path", "_row", "_fault", *ADDRESS_COLUMNS}
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,6 @@ def with_roles(table: pd.DataFrame, data: DataConfig, source: Path | str) -> pd.
     used = [column for column in chosen.values() if column != data.unit]
     further = table.drop(columns=used).rename(columns=own_name)
     return further.assign(**{role: table[column] for role, column in chosen.items()})
-
-
-def keyed(table: pd.DataFrame, data: DataConfig, source: Path) -> pd.DataFrame:
-    """A metadata table with our column names, its row numbers, and one clean key for each row."""
-    column = need_column(table, data.file_column, source, "Set data.file_column.")
-    rows = with_roles(table.drop(columns=column), data, source)
-    return with_keys(rows, table[column], source)
 
 
 def with_keys(table: pd.DataFrame, files: pd.Series, source: Path) -> pd.DataFrame:

@@ -1,7 +1,6 @@
 """From a config to the table of images. Imports neither torch nor Lightning."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,14 +9,16 @@ from pydantic import ValidationError
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
 from lightning_clip.data.dataset import Dataset
+from lightning_clip.data.folders import mostly_missing
 from lightning_clip.data.labels import encode
 from lightning_clip.data.layouts import read_listing
 from lightning_clip.data.listing import Listing, name_rows, refuse_repeats
 from lightning_clip.data.splits import assign_splits, sample_groups, unit_names
+from lightning_clip.data.unlabelled import load_unlabelled
 from lightning_clip.errors import UserError, some
 from lightning_clip.task import Task
 
-FILES_PROBED = 200
+__all__ = ["load_dataset", "load_listing", "load_unlabelled"]
 
 
 def load_dataset(config: Config) -> Dataset:
@@ -71,21 +72,12 @@ def _check_images(listing: Listing) -> None:
     refuse_repeats(table, "_path" if "_path" in table else "key", listing.source)
     if "_path" not in table:
         return
-    probed = table.sample(min(len(table), FILES_PROBED), random_state=0).sort_index()
-    missing = probed[[not _exists(path) for path in probed["_path"]]]
-    if 2 * len(missing) > len(probed):
+    if len(missing := mostly_missing(table)):
         raise UserError(
             f"{listing.source}: most of the listed images are missing, such as "
             f"{name_rows(missing.head(1))}, sought at {missing['_path'].iloc[0]}. "
             "Set data.root to the folder that these paths start from."
         )
-
-
-def _exists(path: str) -> bool:
-    try:
-        return Path(path).is_file()
-    except OSError:  # a name too long, or a folder that may not be entered
-        return False
 
 
 def _complete_task(task: Task, listing: Listing) -> Task:

@@ -8,33 +8,35 @@ from pathlib import Path
 import charset_normalizer
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from lightning_clip.errors import UserError, some, suggest
 
-MAX_TABLE_BYTES = 2**30
+MAX_TABLE_BYTES = 512 * 2**20
+MAX_PARQUET_CELLS = 200_000_000
+HEAD_BYTES = 2**16
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
-def read_table(path: Path, key_column: str) -> pd.DataFrame:
-    """A CSV or Parquet file, indexed by the row numbers that a spreadsheet shows."""
-    if not path.is_file():
-        raise UserError(f"{path}: no such metadata file. Check data.root and data.metadata.")
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise UserError(f"{path} is over the limit of 1 GiB. Drop the columns you do not need.")
+def read_table(path: Path, *key_columns: str) -> pd.DataFrame:
+    """A CSV or Parquet file, indexed by the row numbers that a spreadsheet shows.
+
+    The header is the first line that has one of `key_columns`, so a title may stand above it.
+    """
+    _check_size(path)
     try:
-        is_parquet = path.suffix.lower() in (".parquet", ".pq")
-        table = _read_parquet(path) if is_parquet else _read_csv(path, key_column)
+        table = _read_parquet(path) if _is_parquet(path) else _read_csv(path, key_columns)
     except (OSError, pa.ArrowException, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise UserError(
             f"{path} cannot be read: {cause}. Save it as Parquet, or as CSV with the column names "
             "first and quotes around cells that hold the separator."
         ) from error
-    table = as_text(table.loc[:, table.columns != ""], path)
+    table = _as_text(table.loc[:, table.columns != ""], path)
     return table[(table != "").any(axis=1)]
 
 
-def as_text(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
+def _as_text(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
     """Every cell as stripped text, and blank where it is null."""
     if repeated := list(table.columns[table.columns.duplicated()]):
         raise UserError(f"{source} has two columns named {some(repeated)}. Rename one of them.")
@@ -57,28 +59,56 @@ def need_column(table: pd.DataFrame, name: str, source: Path | str, fix: str) ->
 
 
 def mentions_column(path: Path, name: str) -> bool:
-    """Whether a CSV file starts with that column's header, without reading all of it."""
-    if not path.is_file():
+    """Whether a table has that column, told without reading all of it."""
+    try:
+        if _is_parquet(path):
+            return find_column(pq.read_schema(path).names, name) is not None
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES).replace(b"\0", b"").decode("utf-8-sig", "ignore")
+    except (OSError, pa.ArrowException):
         return False
-    with path.open("rb") as file:
-        return (
-            _header(file.read(2**13).replace(b"\0", b"").decode("ascii", "ignore"), name)
-            is not None
-        )
+    return _header(head, (name,)) is not None
+
+
+def read_text(path: Path) -> str:
+    """The text of a file, with "\\n" as its line ends."""
+    _check_size(path)
+    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=10).best()
+    if match is None or "\0" in str(match):
+        raise UserError(f"{path} is not text in UTF-8, UTF-16 or cp1252. Save it as CSV UTF-8.")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _check_size(path: Path) -> None:
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise UserError(f"{path} is over the limit of 512 MiB. Drop the columns you do not need.")
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
-    table = pd.read_parquet(path, dtype_backend="numpy_nullable")
+    with pq.ParquetFile(path) as file:
+        # Embedded images, vectors and the like are no labels, and have no form as text.
+        names = [field.name for field in file.schema_arrow if _is_scalar(field.type)]
+        if file.metadata.num_rows * len(names) > MAX_PARQUET_CELLS:
+            raise UserError(f"{path} is over the limit of {MAX_PARQUET_CELLS:,} cells. Trim it.")
+    table = pd.read_parquet(path, columns=names, dtype_backend="numpy_nullable")
     table = table.reset_index(drop=table.index.name is None)
     return table.set_axis(pd.RangeIndex(1, len(table) + 1)).rename(columns=str)
 
 
-def _read_csv(path: Path, key_column: str) -> pd.DataFrame:
-    text = _decode(path)
-    header = _header(text[: 2**16], key_column)
+def _is_scalar(kind: pa.DataType) -> bool:
+    return not (pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()))
+
+
+def _read_csv(path: Path, key_columns: tuple[str, ...]) -> pd.DataFrame:
+    text = read_text(path)
+    header = _header(text[:HEAD_BYTES], key_columns)
     lines_above = text.count("\n", 0, header.start()) if header else 0
     cells = pd.read_csv(
-        io.StringIO("\n" * lines_above + text[header.start() if header else 0 :]),
+        io.BytesIO(("\n" * lines_above + text[header.start() if header else 0 :]).encode()),
         sep=(header and (header["before"] or header["after"])) or ",",
         skiprows=lines_above,
         header=None,
@@ -91,15 +121,9 @@ def _read_csv(path: Path, key_column: str) -> pd.DataFrame:
     return cells.iloc[1:].set_axis(cells.iloc[0].str.strip().tolist(), axis=1)
 
 
-def _decode(path: Path) -> str:
-    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=10).best()
-    if match is None or "\0" in str(match):
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or cp1252. Save it as CSV UTF-8.")
-    return io.StringIO(str(match), newline=None).read()
-
-
-def _header(text: str, column: str) -> re.Match[str] | None:
-    """The first line with `column` as a cell, and the separator beside that cell."""
-    cell = rf'[ \xa0]*"? *{re.escape(column)} *"?[ \xa0]*'
+def _header(text: str, columns: tuple[str, ...]) -> re.Match[str] | None:
+    """The first line with one of `columns` as a cell, and the separator beside that cell."""
+    names = "|".join(map(re.escape, columns))
+    cell = rf'[ \xa0]*+"? *+(?:{names}) *+"?[ \xa0]*+'
     line = rf"^(?:.*(?P<before>[,;\t|]))?{cell}(?:(?P<after>[,;\t|])|\r|$)"
     return re.search(line, text, re.MULTILINE | re.IGNORECASE)

@@ -1,20 +1,46 @@
+"""Waterbirds (Sagawa et al. 2020): CUB birds pasted on land and water scenes."""
+
 from pathlib import Path
 
-from lightning_clip.data.listing import Listing, under, with_keys
+from lightning_clip.data.known.base import BINARY, SPLIT_CODES, KnownDataset, columns_of, decode
+from lightning_clip.data.listing import Listing, own_name, under, with_keys
 from lightning_clip.data.tables import read_table
 
-LOCATIONS = {"bamboo_forest": "bamboo forest", "forest": "forest", "lake": "lake", "ocean": "ocean"}
+URL = "https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz"
 
 
-def read(folder: Path, path: Path) -> Listing:
+def read(marker: Path, path: Path) -> Listing:
     rows = read_table(path, "img_filename")
-    table = with_keys(rows[["img_id", "place_filename"]], rows["img_filename"], path)
+    needed = columns_of(rows, path, "img_filename", "y", "place", "split", "place_filename")
+    files, labels, places, splits, scenes = needed
+    further = rows.drop(columns=[column.name for column in needed[:4]]).rename(columns=own_name)
+    table = with_keys(further, files, path)
     table = table.assign(
-        label=rows["y"],
-        attribute=rows["place"],
-        split=rows["split"].map({"0": "train", "1": "val", "2": "test"}),
-        subclass=table["key"].str.extract(r"^\d+\.([^/]+)/")[0].str.replace("_", " "),
-        subattribute=rows["place_filename"].str.split("/").str[2].map(LOCATIONS),
-        _path=under(folder, table["key"]),
+        label=decode(labels, BINARY, path),
+        attribute=decode(places, BINARY, path),
+        split=decode(splits, SPLIT_CODES, path),
+        subclass=table["key"].str.extract(r"(?:^|/)\d+\.([^/]+)/")[0],  # 001.Sooty_Albatross/
+        subattribute=scenes.str.extract(r"^[/\\]\w[/\\](\w+)")[0],  # /b/bamboo_forest/
+        _path=under(marker.parent, table["key"]),
     )
+    for finer in ("subclass", "subattribute"):
+        table[finer] = table[finer].fillna("").str.replace("_", " ")
     return Listing(table, path, ["landbird", "waterbird"], ["land", "water"])
+
+
+WATERBIRDS = KnownDataset(
+    title="Waterbirds",
+    layout="Waterbirds' metadata.csv, with the columns img_filename, y, split, place and "
+    "place_filename",
+    how_to_get="Pass an unpacked copy of Waterbirds with --data.root FOLDER.",
+    markers=("metadata.csv",),
+    marker_columns=("img_filename", "place_filename"),
+    read=read,
+    columns={"file": "img_filename", "label": "y", "attribute": "place"},
+    url=URL,
+    counts={
+        "train": [3498, 184, 56, 1057],
+        "val": [467, 466, 133, 133],
+        "test": [2255, 2255, 642, 642],
+    },
+)

@@ -1,0 +1,63 @@
+"""Downloading a known dataset's archive into the cache, once."""
+
+import shutil
+import tarfile
+import zlib
+from pathlib import Path
+
+from lightning_clip.console import log, progress
+from lightning_clip.data.folders import is_file
+from lightning_clip.data.known import DATASETS
+from lightning_clip.data.known.base import KnownDataset
+from lightning_clip.data.listing import name_rows
+from lightning_clip.data.locations import public
+from lightning_clip.data.staging import building
+from lightning_clip.data.transfer import fetch
+from lightning_clip.errors import UserError
+
+
+def download(name: str, url: str | None, cache_dir: Path) -> Path:
+    """The dataset's folder, which exists only once it is complete and checked."""
+    dataset, folder = DATASETS[name], cache_dir / "datasets" / "v1" / name
+    if folder.is_dir():
+        return folder
+    url = url or dataset.url
+    if url is None:
+        raise UserError(f"{dataset.title} is not downloaded for you. {dataset.how_to_get}")
+    archive = folder.with_name(f"{name}.tar.gz")
+    log.info(f"Downloading {dataset.title} from {public(url)} into {folder}")
+    try:
+        fetch(url, archive)
+        with building(folder) as unpacked:
+            _extract(archive, unpacked, public(url))
+            _check(dataset, unpacked, public(url))
+    except UserError as error:
+        raise UserError(f"{error} {dataset.how_to_get}") from None
+    finally:
+        archive.unlink(missing_ok=True)
+    return folder
+
+
+def _extract(archive: Path, folder: Path, source: str) -> None:
+    """The "data" filter refuses devices, and members and links that lead out of the folder."""
+    room = shutil.disk_usage(folder).free
+    try:
+        with tarfile.open(archive, "r|*") as tar:
+            for member in progress("Unpacking", None, "file", iterable=tar, delay=1):
+                if (room := room - member.size) < 0:
+                    raise UserError(f"{source} does not fit on the disk of {folder.parent}.")
+                tar.extract(member, folder, filter="data")
+    except (tarfile.TarError, zlib.error, EOFError, OSError, KeyError) as error:
+        raise UserError(f"{source} cannot be unpacked: {error}.") from error
+
+
+def _check(dataset: KnownDataset, folder: Path, source: str) -> None:
+    path = dataset.locate(folder, nested=True)
+    if path is None:
+        raise UserError(f"{source} does not hold {dataset.layout}.")
+    listing = dataset.read(path, path)
+    if difference := dataset.difference(listing):
+        raise UserError(f"{source} is not the official {dataset.title}: {difference}.")
+    missing = listing.table.loc[[not is_file(path) for path in listing.table["_path"]]]
+    if len(missing):
+        raise UserError(f"{source} lacks the images of {name_rows(missing, 2)}.")

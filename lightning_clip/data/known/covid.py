@@ -1,0 +1,56 @@
+"""The COVID-19 Image Data Collection (Cohen et al. 2020), split as in TIE's notebook."""
+
+from pathlib import Path
+
+import numpy as np
+
+from lightning_clip.console import log
+from lightning_clip.data.known.base import KnownDataset, columns_of
+from lightning_clip.data.listing import Listing, own_name, under, with_keys
+from lightning_clip.data.tables import read_table
+
+FRONTAL_VIEWS = ("AP", "AP Erect", "PA", "AP Supine")
+VAL_STARTS = np.array([76, 107, 92, 183])  # a position within each group, in file order
+TEST_STARTS = np.array([95, 134, 116, 229])
+
+
+def read(marker: Path, path: Path) -> Listing:
+    rows = read_table(path, "filename")
+    view, sex = columns_of(rows, path, "view", "sex")
+    rows = rows[view.isin(FRONTAL_VIEWS) & sex.isin(["F", "M"])]
+    files, finding, sex, patient = columns_of(rows, path, "filename", "finding", "sex", "patientid")
+    # Releases write "COVID-19", "COVID-19, ARDS" and "Pneumonia/Viral/COVID-19".
+    label = finding.str.contains("COVID-19").astype("int64")
+    attribute = (sex == "M").astype("int64")
+    group = 2 * label + attribute
+    position = group.groupby(group).cumcount()
+    stage = (position >= VAL_STARTS[group]).astype("int64") + (position >= TEST_STARTS[group])
+    table = with_keys(
+        rows.drop(columns=files.name).rename(columns=own_name), "images/" + files, path
+    )
+    table = table.assign(
+        label=label,
+        attribute=attribute,
+        split=stage.map(dict(enumerate(["train", "val", "test"]))),
+        _path=under(marker.parent, table["key"]),
+    )
+    # The cuts ignore patients. Dropping their earlier images closes the leak and keeps test whole.
+    leaks = stage < stage.groupby(patient).transform("max")
+    if leaks.any():
+        log.info(
+            f"{path}: {leaks.sum()} images are left out, as their patients are in a later split."
+        )
+    return Listing(table[~leaks], path, ["other", "COVID-19"], ["female", "male"])
+
+
+COVID = KnownDataset(
+    title="COVID-19 Image Data Collection",
+    layout="the COVID-19 collection's metadata.csv, with the columns patientid, sex, finding, "
+    "view and filename",
+    how_to_get="Clone https://github.com/ieee8023/covid-chestxray-dataset and pass it with "
+    "--data.root FOLDER.",
+    markers=("metadata.csv",),
+    marker_columns=("patientid", "finding", "view", "filename"),
+    read=read,
+    columns={"label": "finding", "attribute": "sex"},
+)

@@ -1,0 +1,131 @@
+"""Local copies of remote shards, kept current while the server answers and usable when not.
+
+Copies lie in a tree like the server's, so that they are read like any local folder. Each has a
+record of its version, and each location a record of the shards it stood for.
+"""
+
+import json
+import posixpath
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from lightning_clip.console import log
+from lightning_clip.data import sidecars
+from lightning_clip.data.labels import natural_order
+from lightning_clip.data.locations import expand_braces, is_http, is_pattern, is_shard, public
+from lightning_clip.data.transfer import RefusedError, UnreachableError, fetch, matches, version
+from lightning_clip.digests import digest_json
+from lightning_clip.errors import UserError
+from lightning_clip.files import replacing
+
+
+class Mirror:
+    def __init__(self, location: str, cache_dir: Path) -> None:
+        self.location = location
+        self.url, mark, query = location.partition("?") if is_http(location) else (location, "", "")
+        self.query = mark + query
+        self.home = cache_dir / "remote" / "v1"
+
+    def file(self) -> Path:
+        """The copy of the one file that the location names."""
+        try:
+            return self._update(self.url)
+        except UnreachableError:
+            if not self._path(self.url).is_file():
+                raise
+            self._note_offline()
+            return self._path(self.url)
+
+    def shards(self) -> tuple[Path, list[Path]]:
+        """The copy of the folder at which the location starts, and of the shards it names."""
+        base = self._base()
+        record = self._record("shards", self.url)
+        try:
+            paths = [self._update(url) for url in self._shard_urls(base)]
+        except UnreachableError:
+            paths = [self.home / name for name in _load(record) or []]
+            if not (paths and all(path.is_file() for path in paths)):
+                raise
+            self._note_offline()
+        else:
+            _save(record, [path.relative_to(self.home).as_posix() for path in paths])
+        return self._path(base), paths
+
+    def _base(self) -> str:
+        if not is_shard(self.url) and not is_pattern(urlsplit(self.url).path):
+            return self.url.rstrip("/")
+        base = self.url.rpartition("/")[0]
+        while is_pattern(urlsplit(base).path):
+            base = base.rpartition("/")[0]
+        return base
+
+    def _shard_urls(self, base: str) -> list[str]:
+        """Also updates the files that describe the shards."""
+        top = base.rpartition("/")[0] if sidecars.is_split_folder(self._path(base)) else base
+        for name in sidecars.FOLDER_FILES:
+            self._update_optional(f"{top}/{name}")
+        if base != self.url.rstrip("/"):
+            urls = [url for pattern in expand_braces(self.url) for url in self._search(pattern)]
+        elif named := sidecars.expected_shards(self._path(base)):
+            urls = [f"{base}/{path.relative_to(self._path(base)).as_posix()}" for path in named]
+        else:
+            urls = [*self._search(f"{base}/*"), *self._search(f"{base}/*/*")]
+        if not urls:
+            raise UserError(f"{public(self.location)} matches no .tar shard. Check the URL.")
+        for url in urls:
+            if stats := sidecars.stats_name(url.rpartition("/")[2]):
+                self._update_optional(f"{url.rpartition('/')[0]}/{stats}")
+        return sorted(set(urls), key=natural_order)
+
+    def _search(self, pattern: str) -> list[str]:
+        if not is_pattern(urlsplit(pattern).path):
+            return [pattern]
+        if is_http(pattern):
+            raise UserError(
+                f"{public(self.location)}: a web server cannot be searched for shards. "
+                "Name them, as in test/{000..007}.tar."
+            )
+        return [url for url in matches(pattern) if is_shard(url)]
+
+    def _update(self, url: str) -> Path:
+        path, record = self._path(url), self._record("version", url)
+        current = version(url + self.query)
+        if path.is_file() and current and _load(record) == [current, path.stat().st_size]:
+            return path
+        try:
+            fetch(url + self.query, path)
+        except UnreachableError as error:  # the old copy is known to be out of date
+            raise UserError(str(error)) from None
+        _save(record, [current, path.stat().st_size])
+        return path
+
+    def _update_optional(self, url: str) -> None:
+        try:
+            self._update(url)
+        except RefusedError:
+            self._path(url).unlink(missing_ok=True)
+
+    def _path(self, url: str) -> Path:
+        parts = urlsplit(public(url))
+        inside = posixpath.normpath(f"/{parts.path}").lstrip("/")  # ".." cannot climb out
+        return self.home / digest_json([parts.scheme, parts.netloc]) / quote(inside, safe="/%= ")
+
+    def _record(self, kind: str, url: str) -> Path:
+        return self.home / "records" / f"{digest_json([kind, public(url)])}.json"
+
+    def _note_offline(self) -> None:
+        log.warning(f"{public(self.location)} does not answer, so its last copy is used.")
+
+
+def _load(record: Path) -> Any:
+    try:
+        return json.loads(record.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _save(record: Path, value: Any) -> None:
+    if _load(record) != value:
+        with replacing(record) as temporary:
+            temporary.write_text(json.dumps(value))

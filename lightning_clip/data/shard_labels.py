@@ -1,0 +1,121 @@
+"""Labels for shards: from the samples' own members, or from a table joined by key."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lightning_clip.config.data import DataConfig
+from lightning_clip.config.run import Config
+from lightning_clip.console import log
+from lightning_clip.data import sidecars
+from lightning_clip.data.listing import (
+    ROLES,
+    Listing,
+    name_rows,
+    own_name,
+    refuse_repeats,
+    with_keys,
+    with_roles,
+)
+from lightning_clip.data.locations import is_image
+from lightning_clip.data.shard_sets import ShardSet, read_samples
+from lightning_clip.data.splits import SPLIT_NAMES
+from lightning_clip.data.tables import find_column, need_column, read_table
+from lightning_clip.errors import UserError, some
+
+
+def read_shards(shards: ShardSet, metadata: Path | None, config: Config) -> Listing:
+    samples = read_samples(shards, config.cache_dir)
+    fields, data, source = samples.fields, config.data, metadata or shards.name
+    rows = pd.Series(0, index=fields.index)
+    own_splits = _own_splits(samples.table["shard"], fields)
+    if metadata:
+        joined, rows = _join(samples.table["key"], metadata, data)
+        replaced = [own for name in joined if (own := find_column(fields.columns, name))]
+        fields = pd.concat([fields.drop(columns=replaced), joined], axis=1)
+    if sidecars.read_pack(sidecars.top_folder(shards.folder)):
+        data = _columns_after_packing(data, fields, source)
+    elif data.label_column == "label" and "cls" in fields and not find_column(fields, "label"):
+        data = data.model_copy(update={"label_column": "cls"})
+    table = with_roles(fields, data, source)
+    table["split"] = _splits(table, own_splits, is_listed=rows > 0)
+    table = table.assign(**samples.table.drop(columns="shard"), _row=rows)
+    listing = sidecars.describe(Listing(table, source), shards.folder)
+    has_names = listing.classes or config.task.classes
+    if data.label_column == "cls" and has_names and _are_indices(table["label"]):
+        indices = table["label"].replace("", "-1").astype("int64")
+        return replace(listing, table=table.assign(label=indices))
+    return listing
+
+
+def _are_indices(labels: pd.Series) -> bool:
+    return bool(labels.str.fullmatch(r"[0-9]{0,9}|-1").all())
+
+
+def _columns_after_packing(data: DataConfig, fields: pd.DataFrame, source: object) -> DataConfig:
+    """Packing renames the columns that it took labels from, and the same config must still work."""
+    changes = {}
+    for role in ROLES:
+        name = getattr(data, f"{role}_column")
+        if name == role:
+            continue
+        changes[f"{role}_column"] = find_column(fields.columns, own_name(name)) or role
+        if changes[f"{role}_column"] == role:
+            log.info(f"{source} has no column {name!r}, so the {role} it was packed with is used.")
+    return data.model_copy(update=changes)
+
+
+def _own_splits(shards: pd.Series, fields: pd.DataFrame) -> pd.Series:
+    by_path = shards.map({shard: _split_of(Path(shard)) for shard in shards.unique()})
+    return fields["split"].where(fields["split"] != "", by_path) if "split" in fields else by_path
+
+
+def _split_of(shard: Path) -> str:
+    """The split that a shard's folder is named for, or else the one word in its own name."""
+    if sidecars.is_split_folder(shard.parent):
+        return shard.parent.name
+    words = set(re.findall("[a-z]+", shard.name.lower())) & set(SPLIT_NAMES)
+    return words.pop() if len(words) == 1 else ""
+
+
+def _splits(table: pd.DataFrame, own: pd.Series, is_listed: pd.Series) -> pd.Series:
+    splits = table["split"].where(table["split"] != "", own) if "split" in table else own
+    if (splits[is_listed] != "").any():  # images that the table leaves out are there to be scored
+        return splits.mask((splits == "") & ~is_listed, "test")
+    return splits
+
+
+def _join(keys: pd.Series, path: Path, data: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
+    """For each sample, its row of the table and that row's number; blank and 0 without one."""
+    table = read_table(path, data.file_column, "key")
+    name = data.file_column
+    if name == "file" and not find_column(table.columns, name):
+        name = find_column(table.columns, "key") or name
+    column = need_column(table, name, path, "Set data.file_column.")
+    rows = with_keys(table[[]], table[column], path)
+    rows["sample"] = _positions(keys, rows["key"])
+    matched = rows[rows["sample"] >= 0]
+    refuse_repeats(matched, "sample", path)
+    if matched.empty:
+        raise UserError(
+            f"{path}: no {column!r} matches a sample. The table has {some(rows['key'], 2)}, and "
+            f"the shards {some(keys, 2)}. Set data.file_column, and keep leading zeros."
+        )
+    if len(unmatched := rows[rows["sample"] < 0]):
+        log.warning(f"{path}: {len(unmatched):,} rows match no sample: {name_rows(unmatched)}.")
+    if len(matched) < len(keys):
+        log.info(f"{path} has no row for {len(keys) - len(matched):,} of {len(keys):,} samples.")
+    joined = table.drop(columns=column).loc[matched.index].set_axis(matched["sample"])
+    numbers = matched.set_index("sample")["_row"]
+    return joined.reindex(keys.index, fill_value=""), numbers.reindex(keys.index, fill_value=0)
+
+
+def _positions(keys: pd.Series, wanted: pd.Series) -> np.ndarray:
+    """Where each wanted key is, or -1. "a.jpg" also finds the sample "a"."""
+    index = pd.Index(keys)
+    exact = index.get_indexer(wanted)
+    stems = [key.rpartition(".")[0] if is_image(key) else key for key in wanted.tolist()]
+    return np.where(exact >= 0, exact, index.get_indexer(stems))

@@ -8,7 +8,7 @@ from lightning_clip.analysis.groups import Groups, ratio
 
 
 def margins(scores: Tensor) -> Tensor:
-    """[N, C]: each class's score minus the best other's. Raw scores do not compare across images."""
+    """[N, C]: each class's score minus the best other's. Unlike scores, it ranks images."""
     scores = scores.nan_to_num()
     best, classes = scores.max(1, keepdim=True)
     second = scores.scatter(1, classes, -torch.inf).amax(1, keepdim=True)

@@ -13,7 +13,7 @@ BATCH = 32768
 
 
 def write_predictions(run: Run, path: Path, anonymous: bool = False) -> None:
-    """`anonymous` leaves out what identifies or describes an image: its key and its captions."""
+    """`anonymous` keeps labels and predictions alone: no keys, captions or scores."""
     rows = run.data.rows([run.config.data.evaluate]).numpy()
     first = _batch(run, rows, slice(0, BATCH), anonymous)
     schema = first.schema.with_metadata({"format_version": str(FORMAT_VERSION)})
@@ -36,7 +36,9 @@ def _batch(run: Run, evaluated: np.ndarray, part: slice, anonymous: bool) -> pa.
     columns["attribute"] = _named(table["attribute"].to_numpy(), task.attributes)
     for name, scores in run.scores.items():
         columns[name] = _named(scores[part].argmax(1).numpy(), task.classes)
-    if captions and not anonymous and any(captions.texts[row] for row in evaluated):
+    if anonymous:
+        return pa.table(columns)
+    if captions and any(captions.texts[row] for row in evaluated):
         texts = [captions.texts[row] for row in rows]
         for index in range(len(captions.preambles)):
             column = [text[index] if text else None for text in texts]

@@ -5,14 +5,19 @@ from pathlib import Path
 
 from lightning_clip.analysis.breakdown import Json
 from lightning_clip.encoded import Run
+from lightning_clip.report.page import render
 from lightning_clip.report.predictions import write_predictions
+
+RESULTS = ("metrics.json", "predictions.parquet", "report.html")
 
 
 def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False) -> None:
     """metrics.json, predictions.parquet and report.html.
 
-    `anonymous` leaves images, file names and captions out of them.
+    `anonymous` leaves images, file names, captions and scores out of them.
     """
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False) + "\n")
     write_predictions(run, folder / "predictions.parquet", anonymous)
+    page = render(run, metrics, images=run.config.report.images and not anonymous)
+    (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")

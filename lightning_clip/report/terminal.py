@@ -32,7 +32,7 @@ class Screen:
     def table(
         self, header: Sequence[Sequence[str]], rows: Sequence[Sequence[str]], words: int = 1
     ) -> None:
-        """Each header is a list of lines. The first `words` columns are text, the others figures."""
+        """Each header is a list of lines. The first `words` columns are text, the rest figures."""
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
         for index, lines in enumerate(header):
             title = Text("\n").join(self.text(line) for line in lines)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
+from textwrap import shorten
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -31,7 +32,6 @@ PRIVATE: dict[str, Any] = {
     "x_disable_meta": True,
     "x_disable_stats": True,
     "x_save_requirements": False,
-    "x_stats_coreweave_metadata_base_url": "",
 }
 """Turns off all that W&B would gather by itself: output, code, git, packages and the machine."""
 
@@ -111,7 +111,8 @@ def track(
     )
     exit_code = 1
     try:
-        yield Tracker(run)
+        with _staging_in(config.output_dir / "wandb"):
+            yield Tracker(run)
         exit_code = 0
     except wandb.Error as error:
         log.warning("W&B failed (%s). The results on disk are complete.", error)
@@ -123,7 +124,7 @@ def track(
 def log_run(run: "Run", metrics: dict[str, Any]) -> None:
     """The figures, the config, the tables, and the result files as an artifact."""
     from lightning_clip.report import flat
-    from lightning_clip.report.results import write_results
+    from lightning_clip.report.results import RESULTS, write_results
 
     with track(run.config) as tracker, TemporaryDirectory() as scratch:
         if not tracker.run:
@@ -135,7 +136,8 @@ def log_run(run: "Run", metrics: dict[str, Any]) -> None:
         if not run.config.wandb.images:
             folder = Path(scratch)
             write_results(run, metrics, folder, anonymous=True)
-        tracker.files("results", [folder / "metrics.json", folder / "predictions.parquet"])
+        tracker.plot("report", folder / "report.html")
+        tracker.files("results", [folder / name for name in RESULTS])
 
 
 def _mode(config: Config) -> str:
@@ -150,6 +152,18 @@ def _wandb() -> ModuleType:
     import wandb
 
     return wandb
+
+
+@contextmanager
+def _staging_in(folder: Path) -> Iterator[None]:
+    """Keep artifacts beside their run. In the home folder, offline ones would pile up for ever."""
+    was_set = "WANDB_DATA_DIR" in os.environ
+    os.environ.setdefault("WANDB_DATA_DIR", str(folder))
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ["WANDB_DATA_DIR"]
 
 
 def _start(
@@ -173,7 +187,7 @@ def _start(
             **identity,
         )
     except (wandb.Error, OSError, ValueError) as error:
-        cause = " ".join(str(error).split())
+        cause = shorten(str(error), 120)
         if mode == "offline":
             log.warning("W&B did not start (%s). The results on disk are complete.", cause)
             return None

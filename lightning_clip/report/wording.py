@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from lightning_clip.analysis.breakdown import SMALL, Json
 from lightning_clip.errors import some
 
+FEW_GROUPS = 12
 FINE_GRAINED = {
     "subclass_top1": "subclass, top-1",
     "subclass_top5": "subclass, top-5",
@@ -47,6 +48,26 @@ def pool_used(method: Json) -> str:
     return "+".join(method["pool"]["splits"])
 
 
+def needs(method: Json) -> str:
+    """The labels and the pool, in full words."""
+    kinds = [kind for kind in ("class", "attribute") if kind in method["uses"]]
+    pool = " and ".join(method["pool"]["splits"])
+    if kinds:
+        text = f"{' and '.join(kinds)} labels" + (f" of {pool}" if pool else "")
+    else:
+        text = f"unlabelled images of {pool}" if pool else "no labels"
+    told = ", and each test image's attribute" if "test attribute" in method["uses"] else ""
+    return text.capitalize() + told
+
+
+def labels_given(method: Json) -> str:
+    counts = {kind: method["pool"][f"{kind}_labels"] for kind in ("class", "attribute")}
+    parts = [f"the {kind} of {counted(n, 'image')}" for kind, n in counts.items() if n]
+    if counts["class"] == counts["attribute"] > 0:
+        parts = [f"the class and attribute of {counted(counts['class'], 'image')}"]
+    return " and ".join(parts)
+
+
 def tiers(methods: dict[str, Json]) -> dict[tuple[str, str], list[str]]:
     """Method names by the labels and the pool that they use, the least demanding first."""
 
@@ -60,10 +81,10 @@ def tiers(methods: dict[str, Json]) -> dict[tuple[str, str], list[str]]:
     return found
 
 
-def lowest_groups(breakdown: Json, baseline: str, limit: int) -> list[str]:
-    """All groups in their own order if they fit; if not, the baseline's lowest, ranked ones first."""
-    sizes, results = breakdown["groups"], breakdown["methods"][baseline]["groups"]
-    if len(sizes) <= limit:
+def lowest_groups(breakdown: Json, method: str, limit: int) -> list[str]:
+    """All groups in their own order if they are few; if not, the method's lowest ranked ones."""
+    sizes, results = breakdown["groups"], breakdown["methods"][method]["groups"]
+    if len(sizes) <= min(limit, FEW_GROUPS):
         return list(sizes)
     filled = [name for name in sizes if sizes[name]["count"]]
     return sorted(filled, key=lambda g: (not sizes[g]["ranked"], results[g]["accuracy"]))[:limit]
@@ -101,7 +122,7 @@ def caveats(metrics: Json) -> Iterator[str]:
     if samples["blank_attribute"] and metrics["worst_over"] == "classes":
         yield "No scored image has an attribute, so the groups are the classes."
     if apart := sum(size["count"] for size in groups.values() if not size["ranked"]):
-        yield f"In the mean, but not in the worst group: {counted(apart, 'image')} with no attribute."
+        yield f"In the mean, but not ranked for worst: {counted(apart, 'image')} with no attribute."
     if empty := [name for name, size in groups.items() if not size["count"]]:
         yield f"No images in {some(empty, 3)}."
     if small := sum(size["small"] for size in groups.values()):

@@ -1,0 +1,100 @@
+"""Which images the report shows: confident mistakes, and what each method fixed or broke."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lightning_clip.analysis.breakdown import Json
+from lightning_clip.analysis.groups import Groups
+from lightning_clip.encoded import Run
+from lightning_clip.report.wording import lowest_groups, most_predicted
+
+PER_STRIP = 6
+GROUP_STRIPS = 8
+METHODS = 6
+REFERENCES = 2
+SAME_IMAGE = 0.9999
+"""The cosine above which a method's reference is a given image of its pool."""
+
+
+@dataclass(frozen=True)
+class Example:
+    row: int  # of `Encoded.table`
+    answer: str  # the predicted class
+    references: list[int]  # rows of the nearest reference images
+
+
+@dataclass(frozen=True)
+class Strip:
+    title: str
+    total: int  # how many images the examples stand for
+    examples: list[Example]
+
+
+class Examples:
+    def __init__(self, run: Run, metrics: Json) -> None:
+        self.run, self.metrics, self.baseline = run, metrics, metrics["baseline"]
+        self.rows = run.data.rows([run.config.data.evaluate])
+        self.labels = run.data.column("label", self.rows).numpy()
+        self.predictions = {name: scores.argmax(1).numpy() for name, scores in run.scores.items()}
+
+    def confident(self) -> list[Strip]:
+        """For data without labels: the baseline's surest images of each class."""
+        predicted, classes = self.predictions[self.baseline], self.run.data.task.classes
+        strips = [
+            self._strip(classes[label], np.flatnonzero(predicted == label), self.baseline)
+            for label in most_predicted(self.metrics, GROUP_STRIPS)
+        ]
+        return [strip for strip in strips if strip.total]
+
+    def mistakes(self) -> list[Strip]:
+        """The baseline's most confident mistakes in its lowest groups, the lowest first."""
+        data = self.run.data
+        groups = Groups(self.labels, data.column("attribute", self.rows), data.task)
+        wrong = ~self._right(self.baseline)[groups.scored]
+        results, names = self.metrics["methods"][self.baseline]["groups"], groups.names
+        strips = [
+            self._strip(n, groups.scored[wrong & (groups.index == names.index(n))], self.baseline)
+            for n in lowest_groups(self.metrics, self.baseline, GROUP_STRIPS)
+        ]
+        return sorted((s for s in strips if s.total), key=lambda s: results[s.title]["accuracy"])
+
+    def changes(self) -> dict[str, list[Strip]]:
+        """What the best methods fixed and broke, compared with the baseline."""
+        methods, before = self.metrics["methods"], self._right(self.baseline)
+        others = [name for name in methods if name != self.baseline]
+        found = {}
+        for name in sorted(others, key=lambda n: -methods[n]["worst_group"])[:METHODS]:
+            after = self._right(name)
+            found[name] = [
+                self._strip("Fixed", np.flatnonzero(after & ~before), name),
+                self._strip("Broke", np.flatnonzero(before & ~after), name),
+            ]
+        return found
+
+    def _right(self, method: str) -> np.ndarray:
+        return self.predictions[method] == self.labels
+
+    def _strip(self, title: str, positions: np.ndarray, method: str) -> Strip:
+        """Of these evaluated images, those on which the method leads its second choice by most."""
+        top = self.run.scores[method][positions].topk(2).values
+        order = (top[:, 0] - top[:, 1]).argsort(descending=True, stable=True)[:PER_STRIP]
+        chosen = positions[order.numpy()]
+        rows, classes = self.rows[chosen], self.run.data.task.classes
+        answers = [classes[label] for label in self.predictions[method][chosen]]
+        examples = map(Example, rows.tolist(), answers, self._references(method, rows))
+        return Strip(title, len(positions), list(examples))
+
+    def _references(self, name: str, rows: torch.Tensor) -> list[list[int]]:
+        """For each image, the rows of the method's references that have the highest cosine."""
+        method, data = self.run.methods[name], self.run.data
+        references, pool = method.references(), data.rows(method.pool)
+        if references is None or not (len(references) and len(pool) and len(rows)):
+            return [[] for _ in rows]
+        references = references.to(data.embeddings)
+        nearest = (data.embeddings[rows] @ references.T).topk(min(REFERENCES, len(references)))
+        # [pool, images, REFERENCES]
+        cosines = torch.tensordot(data.embeddings, references[nearest.indices], ([1], [2]))[pool]
+        best, index = cosines.max(0)
+        return [pool[i[c > SAME_IMAGE]].tolist() for c, i in zip(best, index, strict=True)]

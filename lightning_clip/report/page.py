@@ -1,0 +1,114 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from lightning_clip.analysis.breakdown import Json
+from lightning_clip.encoded import Encoded, Run
+from lightning_clip.report import thumbnails, wording
+from lightning_clip.report.examples import Examples
+
+TABLE_CELLS = 4000
+"""The most cells in the table of groups."""
+CONFUSIONS = 10
+TEXT = 300
+
+
+def render(run: Run, metrics: Json, images: bool) -> str:
+    environment = Environment(
+        loader=PackageLoader("lightning_clip.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_shortened,
+    )
+    for name in ("percent", "points", "counted"):
+        environment.filters[name] = getattr(wording, name)
+    environment.filters["thousands"] = "{:,}".format
+    environment.filters["basename"] = lambda path: PurePath(path).name
+    return environment.get_template("report.html").render(
+        metrics=metrics,
+        methods=metrics["methods"],
+        baseline=metrics["baseline"],
+        model=run.config.model,
+        title=run.config.output_dir.name,
+        wording=wording,
+        answer=_answer(metrics) if metrics["samples"]["scored"] else None,
+        gallery=_gallery(run, metrics) if images else None,
+        confusions=_confusions,
+        max_rows=TABLE_CELLS // max(len(metrics["methods"]), 8),
+    )
+
+
+def _shortened(value: Any) -> Any:
+    """No name or caption, however long, can swell the page. Markup is not exactly `str`."""
+    return value[:TEXT] + "…" if type(value) is str and len(value) > TEXT else value
+
+
+def _answer(metrics: Json) -> Json:
+    """The method with the highest worst group, and the others that a reader should weigh."""
+    methods, baseline = metrics["methods"], metrics["baseline"]
+    # A method that must be told each new image's attribute is no fix, unless there is no other.
+    others = sorted(
+        (name for name in methods if name != baseline),
+        key=lambda name: ("test attribute" in methods[name]["uses"], -methods[name]["worst_group"]),
+    )
+    if not others:
+        return {"best": None}
+    versus = methods[others[0]]["versus"]
+    free = [
+        name
+        for name in others
+        if wording.labels_used(methods[name]) == "none"
+        and methods[name]["worst_group"] > methods[baseline]["worst_group"]
+    ]
+    return {
+        "best": others[0],
+        "gain": versus[baseline],
+        "is_clear": versus[baseline]["worst_group_interval"][0] > 0,
+        "level_with": [n for n in others[1:] if versus[n]["worst_group_interval"][0] <= 0],
+        "best_free": free[0] if free and free[0] != others[0] else None,
+    }
+
+
+def _confusions(matrix: list[list[int]]) -> list[tuple[int, int, int]]:
+    """The commonest errors: true class, predicted class and count."""
+    errors = np.array(matrix)
+    np.fill_diagonal(errors, 0)
+    labels, predicted = np.nonzero(errors)
+    counts = errors[labels, predicted]
+    order = np.argsort(-counts, kind="stable")[:CONFUSIONS]
+    return list(zip(*(a[order].tolist() for a in (labels, predicted, counts)), strict=True))
+
+
+def _gallery(run: Run, metrics: Json) -> Json:
+    examples, scored = Examples(run, metrics), metrics["samples"]["scored"]
+    strips = examples.mistakes() if scored else examples.confident()
+    changes = examples.changes() if scored else {}
+    every = [*strips, *(strip for pair in changes.values() for strip in pair)]
+    found = thumbnails.thumbnails(run.data.picture, every)
+    return {
+        "strips": strips,
+        "changes": changes,
+        "image": lambda row: found.get((row, thumbnails.SIDE)),
+        "reference": lambda row: found.get((row, thumbnails.REFERENCE_SIDE)),
+        "about": lambda row: _about(run.data, row),
+        "is_whole": all((e.row, thumbnails.SIDE) in found for s in every for e in s.examples),
+    }
+
+
+def _about(data: Encoded, row: int) -> Json:
+    label, attribute = data.table["label"].iat[row], data.table["attribute"].iat[row]
+    names = [data.task.classes[label]] if label >= 0 else []
+    names += [data.task.attributes[attribute]] if attribute >= 0 else []
+    captions = data.captions.texts[row] if data.captions else None
+    return {
+        "key": data.table["key"].iat[row],
+        "group": "/".join(names),
+        "label": names[0] if label >= 0 else None,
+        "caption": captions[0] if captions else None,
+    }

@@ -1,0 +1,18 @@
+"""One result of `diagnose`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str  # of its files, and of the function that draws it
+    title: str
+    sentence: str  # how to read the figure, computed from the data
+    numbers: dict[str, Any]  # JSON values: all that the figure shows. Empty if there is no figure.
+
+
+def listed(words: list[str]) -> str:
+    """Quoted, as in a sentence."""
+    *others, last = (f"“{word}”" for word in words)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,0 +1,195 @@
+"""Where images and prompts lie: principal components, the modality gap, and distances."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lightning_clip.analysis import geometry
+from lightning_clip.analysis.finding import Finding
+from lightning_clip.analysis.subject import Subject
+from lightning_clip.methods.dat import MIN_REFERENCES
+
+POINTS = 4000  # in one scatter plot, shared equally among the groups
+QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+SEPARATES = 0.25  # of the variance in the plane: two equal clouds 1.15 deviations apart
+
+
+def pca(subject: Subject) -> Finding:
+    rows, data = torch.cat(subject.members), subject.data
+    images = data.embeddings[rows]
+    axes, shares = geometry.principal_axes(images)
+    plane = data.embeddings @ axes.T - images.mean(0) @ axes.T
+    explained = {"class": geometry.explained_by(plane[rows], data.column("label", rows))}
+    if subject.task.attributes:
+        explained["attribute"] = geometry.explained_by(plane[rows], data.column("attribute", rows))
+    strongest = max(explained, key=explained.__getitem__)
+    if explained[strongest] < SEPARATES:
+        reading = "the groups overlap here: the images differ most in something else"
+    elif strongest == "class":
+        reading = "the class is what stands out to the model"
+    else:
+        reading = "the attribute stands out to the model more than the class does"
+    parts = " and ".join(f"the {name} accounts for {v:.0%}" for name, v in explained.items())
+    return Finding(
+        "pca",
+        "The images on their first two principal components",
+        f"This plane holds {shares.sum():.0%} of the variance of the {len(rows):,} {subject.split} "
+        f"embeddings. Within it {parts}, so {reading}.",
+        {"variance": shares.tolist(), "explained_by": explained, "groups": _clouds(subject, plane)},
+    )
+
+
+def modality_gap(subject: Subject) -> Finding:
+    embeddings = subject.data.embeddings
+    images = embeddings[torch.cat(subject.members)]
+    prompts, texts = _prompts(subject)
+    centre = images.mean(0)
+    gap = texts.mean(0) - centre
+    along = normalize(gap, dim=0)
+    across = geometry.principal_axes(images - (images @ along)[:, None] * along, 1)[0][0]
+    axes = torch.stack([along, across], dim=1)
+    cosines = {
+        "image_image": geometry.mean_cosine_within(images),
+        "prompt_prompt": geometry.mean_cosine_within(texts),
+        "image_prompt": float(centre @ texts.mean(0)),
+    }
+    apart = cosines["image_prompt"] < min(cosines["image_image"], cosines["prompt_prompt"])
+    reading = (
+        "so prompts lie outside the cloud of images, and small differences in cosine decide"
+        if apart
+        else "so prompts lie among the images"
+    )
+    return Finding(
+        "modality_gap",
+        "The gap between images and prompts",
+        f"The mean image and the mean prompt are {gap.norm():.2f} apart on a sphere of radius 1. "
+        f"The mean cosine is {cosines['image_image']:.2f} between two images and "
+        f"{cosines['image_prompt']:.2f} between an image and a prompt, {reading}.",
+        {
+            "gap": float(gap.norm()),
+            "mean_cosine": cosines,
+            "groups": _clouds(subject, embeddings @ axes - centre @ axes),
+            "prompts": [
+                prompt | {"point": point}
+                for prompt, point in zip(prompts, ((texts - centre) @ axes).tolist(), strict=True)
+            ],
+        },
+    )
+
+
+def distance_from_mean(subject: Subject) -> Finding:
+    source, members = subject.pool
+    embeddings = subject.data.embeddings
+    degrees = geometry.degrees_from(embeddings, embeddings[torch.cat(members)].mean(0))
+    groups = [
+        subject.describe(group)
+        | {"degrees": degrees[subject.members[group]].quantile(torch.tensor(QUANTILES)).tolist()}
+        for group in subject.accuracy
+    ]
+    ranking = sorted(groups, key=lambda group: -group["degrees"][2])
+    far, near, worst = (
+        f"{group['group']} ({group['degrees'][2]:.1f}°)"
+        for group in (ranking[0], ranking[-1], groups[0])
+    )
+    place = ranking.index(groups[0]) + 1
+    reading = (
+        "the group that zero-shot gets most wrong is also the least typical"
+        if place == 1
+        else f"the worst group, {worst}, is number {place} of {len(groups)} from the far end, "
+        "so distance alone does not explain its errors"
+    )
+    return Finding(
+        "distance_from_mean",
+        "Each group's distance from the mean image",
+        f"By its median angle to the mean image of {source}, {far} lies furthest out and {near} "
+        f"nearest; {reading}.",
+        {"mean_of": source, "quantiles": list(QUANTILES), "groups": groups},
+    )
+
+
+def mahalanobis(subject: Subject) -> Finding:
+    source, members = subject.pool
+    title = "Tangent-space Mahalanobis distance from groups to prompts"
+    order = dict.fromkeys([*subject.accuracy, *range(len(members))])
+    prompts, texts = _prompts(subject)
+    distances = {
+        group: geometry.mahalanobis(subject.data.embeddings[members[group]], texts)
+        for group in order
+        if len(members[group]) >= MIN_REFERENCES
+    }
+    if len({group // subject.width for group in distances}) < 2:
+        sentence = f"Not drawn: it needs two images in {source} from groups of two classes."
+        return Finding("mahalanobis", title, sentence, {})
+    groups = [
+        subject.describe(group)
+        | {"pool": len(members[group]), "distances": row.tolist()}
+        | {"prompts": _own_prompts(subject, group)}
+        for group, row in distances.items()
+    ]
+    return Finding(
+        "mahalanobis",
+        title,
+        f"Each row measures the prompts in units of one group's own spread in {source}. "
+        + _intruder(subject, distances),
+        {"pool": source, "prompts": prompts, "groups": groups},
+    )
+
+
+def _intruder(subject: Subject, distances: dict[int, Tensor]) -> str:
+    """Whether another class's group is nearer to the worst group's class prompt than it is."""
+    worst = next(iter(distances))
+    label = worst // subject.width
+    other = min(
+        (group for group in distances if group // subject.width != label),
+        key=lambda group: float(distances[group][label]),
+    )
+    own, theirs = distances[worst][label], distances[other][label]
+    names, prompt = subject.names, f"The {subject.task.classes[label]} prompt"
+    if theirs >= own:
+        return (
+            f"{prompt} is nearer to {names[worst]} ({own:.1f}) than to any group of another class "
+            f"({names[other]}: {theirs:.1f}), so its position does not explain that group's errors."
+        )
+    sizes = [len(subject.pool[1][group]) for group in (worst, other)]
+    caveat = (
+        f" Few images also lengthen distances, and the two have {sizes[1]:,} and {sizes[0]:,}."
+        if 2 * sizes[0] < sizes[1]
+        else ""
+    )
+    return (
+        f"{prompt} is nearer to {names[other]} ({theirs:.1f}), a group of another class, than to "
+        f"{names[worst]} ({own:.1f}), which it should describe.{caveat}"
+    )
+
+
+def _prompts(subject: Subject) -> tuple[list[dict[str, str]], Tensor]:
+    """The prompts of the classes, then of the attributes, then of the groups; and [T, D]."""
+    prompts, task = subject.data.prompts, subject.task
+    kinds = [("class", task.classes, prompts.classes)]
+    if task.attributes:
+        kinds.append(("attribute", task.attributes, prompts.attributes))
+        kinds.append(("group", subject.names, prompts.groups.flatten(0, 1)))
+    described = [{"kind": kind, "name": name} for kind, names, _ in kinds for name in names]
+    return described, torch.cat([embeddings for *_, embeddings in kinds])
+
+
+def _own_prompts(subject: Subject, group: int) -> list[int]:
+    """Where `_prompts` lists those that are true of a group."""
+    label, attribute = divmod(group, subject.width)
+    classes, attributes = len(subject.task.classes), len(subject.task.attributes)
+    return [label, classes + attribute, classes + attributes + group] if attributes else [label]
+
+
+def _clouds(subject: Subject, plane: Tensor) -> list[dict[str, Any]]:
+    """A seeded sample of each group's rows of `plane` [all rows, 2]."""
+    generator = torch.Generator().manual_seed(subject.data.seed)
+    limit = max(POINTS // len(subject.accuracy), 1)
+    clouds = []
+    for group in subject.accuracy:
+        rows = subject.members[group]
+        shown = rows[torch.randperm(len(rows), generator=generator)[:limit]]
+        points = plane[shown].double().round(decimals=5).tolist()
+        clouds.append(subject.describe(group) | {"points": points})
+    return clouds

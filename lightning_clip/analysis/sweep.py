@@ -1,0 +1,170 @@
+"""Scoring a grid of settings: chosen on val, and only reported on test."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_clip.analysis.groups import SUMMARY, Groups
+from lightning_clip.console import progress
+from lightning_clip.encoded import Encoded
+from lightning_clip.errors import UserError
+from lightning_clip.methods.base import UNKNOWN, Method, Pool, Queries
+from lightning_clip.methods.dat import Dat
+from lightning_clip.methods.dat_star import DatStar
+from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.sampling import stratified_folds
+
+Methods = dict[int, Any]  # unfitted methods, by their place in the grid
+
+
+@dataclass(frozen=True)
+class Sweep:
+    method: str
+    swept: list[str]  # the names of the settings in the grid
+    settings: list[dict[str, Any]]  # all settings of each combination
+    results: pd.DataFrame  # a row for each: held_out, then <split>_<summary> for each split
+    groups: dict[str, pd.DataFrame]  # for each split, a row for each: the accuracy of each group
+    sizes: dict[str, int]  # labelled images in each split, the one that chooses first
+    folds: int
+
+    @property
+    def chosen_on(self) -> str:
+        return next(iter(self.sizes))
+
+    @property
+    def ranking(self) -> list[int]:
+        """By worst group; ties go to the better mean of groups, then to the earlier in the grid."""
+        columns = [f"{self.chosen_on}_{name}" for name in ("mean_of_groups", "worst_group")]
+        return np.lexsort(-self.results[columns].to_numpy().T).tolist()
+
+
+def sweep(
+    data: Encoded, name: str, methods: list[Method], swept: list[str], folds: int, test: bool
+) -> Sweep:
+    labelled = data.table.loc[data.table["label"] != UNKNOWN, "split"].value_counts()
+    choice = next((split for split in ("val", "train") if split in labelled), None)
+    if choice is None:
+        raise UserError(
+            "A sweep chooses on val, or else on folds of the method's pool, and no image there has "
+            "a label. Move some labelled images to val."
+        )
+    splits = [choice, "test"] if test and "test" in labelled else [choice]
+    correct = {split: np.zeros((len(methods), len(data.rows([split]))), bool) for split in splits}
+    held_out = [choice in method.pool for method in methods]
+    passes = sum(len(splits) - 1 + (folds if held else 1) for held in held_out)
+    with progress("Sweeping", passes, "pass", delay=2) as bar:
+        for family in _grouped(dict(enumerate(methods)), _fit_key):
+            for split, part, pool, queries in _passes(data, family, splits, folds):
+                labels = data.column("label", data.rows([split]))[part]
+                for index, scores in _scores(family, data.prompts, pool, queries):
+                    correct[split][index, part.numpy()] = (scores.argmax(1) == labels).numpy()
+                    bar.update()
+    tables = {split: _accuracies(data, split, correct[split]) for split in splits}
+    summaries = [summary.add_prefix(f"{split}_") for split, (summary, _) in tables.items()]
+    return Sweep(
+        method=name,
+        swept=swept,
+        settings=[method.settings() for method in methods],
+        results=pd.concat([pd.DataFrame({"held_out": held_out}), *summaries], axis=1),
+        groups={split: groups for split, (_, groups) in tables.items()},
+        sizes={split: int(labelled[split]) for split in splits},
+        folds=folds,
+    )
+
+
+def _passes(
+    data: Encoded, family: Methods, splits: list[str], folds: int
+) -> Iterator[tuple[str, Tensor, Pool, Queries]]:
+    """A split, some of its rows, a pool that is apart from them, and their queries."""
+    method = next(iter(family.values()))
+    pool, pool_rows = data.pool(method), data.rows(method.pool)
+    for split in splits:
+        rows, queries = data.rows([split]), data.queries(method, split)
+        fold = _folds(data, rows, folds) if split in method.pool else torch.zeros_like(rows)
+        for number in fold.unique():
+            part = (fold == number).nonzero().flatten()
+            apart = _apart(data.table, pool_rows, rows[part])
+            fields = {name: v[part] for name, v in vars(queries).items() if v is not None}
+            yield split, part, pool if apart.all() else pool[apart], Queries(**fields)
+
+
+def _folds(data: Encoded, rows: Tensor, count: int) -> Tensor:
+    labels, attributes, units = (data.column(name, rows) for name in ("label", "attribute", "unit"))
+    cells = (labels - UNKNOWN) * (len(data.task.attributes) + 1) + attributes - UNKNOWN
+    return stratified_folds(cells, units, count, data.seed)
+
+
+def _apart(table: pd.DataFrame, rows: Tensor, scored: Tensor) -> Tensor:
+    """Which of `rows` share no unit with the scored rows, and are no copy of one of them."""
+    identities = table.filter(["unit", "_digest"])
+    taken = identities.iloc[scored.numpy()].to_dict("list")
+    return torch.tensor(~identities.iloc[rows.numpy()].isin(taken).any(axis=1).to_numpy())
+
+
+def _shares_work(method: Method) -> bool:
+    return type(method) in (Dat, DatStar)  # a subclass may choose or score in its own way
+
+
+def _fit_key(method: Any) -> Hashable:
+    """Equal for the methods that one fit can serve."""
+    settings = method.settings()
+    if _shares_work(method):
+        for name in ("n", "k", "lambda_", "estimator", "metric", "aggregation"):
+            del settings[name]
+    return repr(settings)
+
+
+def _grouped(methods: Methods, key: Callable[[Any], Hashable]) -> Iterable[Methods]:
+    groups: dict[Hashable, Methods] = defaultdict(dict)
+    for index, method in methods.items():
+        groups[key(method)][index] = method
+    return groups.values()
+
+
+def _scores(
+    family: Methods, prompts: Prompts, pool: Pool, queries: Queries
+) -> Iterator[tuple[int, Tensor]]:
+    for index, method in family.items():
+        if _shares_work(method):
+            yield from _dat_scores(family, prompts, pool, queries.embeddings)
+            return
+        yield index, replace(method).fit(prompts, pool).score(queries)
+
+
+def _dat_scores(
+    family: Methods, prompts: Prompts, pool: Pool, images: Tensor
+) -> Iterator[tuple[int, Tensor]]:
+    """Each step is taken once for all the settings that do not change it."""
+    fitted = replace(max(family.values(), key=lambda dat: dat.n)).fit(prompts, pool)
+    for same_search in _grouped(family, lambda dat: (dat.n, dat.metric)):
+        widest = max(same_search.values(), key=lambda dat: dat.k)
+        neighbors = fitted.variant(**widest.settings()).neighbors(images)
+        for same_density in _grouped(same_search, lambda dat: (dat.k, dat.estimator)):
+            density = _variant(fitted, same_density).density_of(neighbors)
+            for same_lambda in _grouped(same_density, lambda dat: dat.lambda_):
+                group_scores = _variant(fitted, same_lambda).group_scores(images, density)
+                for index, dat in same_lambda.items():
+                    yield index, fitted.variant(**dat.settings()).class_scores(images, group_scores)
+
+
+def _variant(fitted: Dat, methods: Methods) -> Dat:
+    return fitted.variant(**next(iter(methods.values())).settings())
+
+
+def _accuracies(
+    data: Encoded, split: str, correct: np.ndarray
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The summaries, and the accuracy of each group, for each row of `correct`."""
+    rows = data.rows([split])
+    labels, attributes = data.column("label", rows), data.column("attribute", rows)
+    groups = Groups(labels.numpy(), attributes.numpy(), data.task, data.train_counts)
+    found = [groups.accuracies(row) for row in correct]
+    summaries = pd.DataFrame({name: [getattr(one, name) for one in found] for name in SUMMARY})
+    by_group = pd.DataFrame(np.stack([one.groups for one in found]), columns=groups.names)
+    return summaries, by_group.dropna(axis=1)

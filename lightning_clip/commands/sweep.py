@@ -1,0 +1,34 @@
+"""sweep: a grid over one method's settings."""
+
+from dataclasses import replace
+
+from lightning_clip import pipeline
+from lightning_clip.analysis.sweep import sweep
+from lightning_clip.config.method_settings import method_class
+from lightning_clip.config.run import Config
+from lightning_clip.files import check_writable
+from lightning_clip.report import tracking
+
+
+def run(config: Config) -> None:
+    options = config.sweep
+    points = options.points(config.settings.get(options.method, {}))
+    methods = [method_class(options.method)(**settings) for settings in points]
+    folder = config.output_dir / "sweep"
+    check_writable(folder, "output_dir")
+    tracking.check(config)
+    test = config.data.evaluate == "test"
+    # Beside the evaluated split only pools get captions, and val is scored here as well.
+    on_val = (
+        [replace(methods[0], pool=("val",))] if test and "test captions" in methods[0].uses else []
+    )
+    data = pipeline.encode(config, methods + on_val, ["val", "test"] if test else ["val"])
+    if data is None:
+        return
+    result = sweep(data, options.method, methods, list(options.grid), options.folds, test)
+
+    from lightning_clip.report.figures.sweep import print_sweep, track_sweep, write_sweep
+
+    write_sweep(result, folder)
+    track_sweep(result, config, folder)
+    print_sweep(result, folder)

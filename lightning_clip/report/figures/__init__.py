@@ -1,0 +1,1 @@
+"""Figures, pages and tables of diagnose, sweep, coverage and collect."""

@@ -1,0 +1,29 @@
+"""Measure, explain and fix CLIP's zero-shot failures on rare groups, without fine-tuning."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+# Imported on first use, so that the command line answers before torch loads.
+_HOMES = {
+    "Classifier": "classifier",
+    "ClassifierModule": "models.classifier",
+    "ClipEncoder": "models.clip",
+    "GroupAccuracy": "metrics",
+    "Method": "methods.base",
+    "Pool": "methods.base",
+    "Prompts": "methods.prompts",
+    "Queries": "methods.base",
+    "UserError": "errors",
+    "classify": "api",
+    "classify_embeddings": "api",
+    "embed": "api",
+    "fit": "api",
+    "predict": "api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return resolve_name(f"{__name__}.{_HOMES[name]}:{name}")

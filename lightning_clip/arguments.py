@@ -14,6 +14,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError, suggest
 
 ENCODING = ("data", "task", "model", "cache_dir", "seed", "trainer")
+LOADING = ("data.skip_unreadable", "data.batch_size", "data.num_workers")
 FITTING = (*ENCODING, "methods", "settings", "blip", "output_dir", "wandb")
 
 
@@ -29,17 +30,14 @@ def _path(text: str, **more: Any) -> dict[str, Any]:
 
 
 COMMANDS = {
-    "predict": Command(
-        "score methods by group; save results and classifiers", (*FITTING, "report")
-    ),
+    "predict": Command("score methods by group, and save the results", (*FITTING, "report")),
     "classify": Command(
         "apply a saved classifier to new images",
-        ("model", "cache_dir", "trainer", "blip.model", "data.skip_unreadable", "data.batch_size")
-        + ("data.num_workers",),
+        ("model", "blip.model", "cache_dir", "trainer", *LOADING),
         {
             "--classifier": _path("a folder under a run's classifiers/", required=True),
             "--images": {"help": "files, folders or shards", "nargs": "+", "required": True},
-            "--output": _path("the .parquet or .csv file to write", required=True),
+            "--output": _path("the .parquet file to write", required=True),
         },
     ),
     "diagnose": Command("draw why a group fails, and name likely cues", (*FITTING, "diagnose")),

@@ -22,13 +22,17 @@ class Captions:
     embeddings: Tensor  # [N, P, D]; zeros there
 
 
+def _no_picture(row: int) -> Image:
+    raise LookupError(f"Row {row} came as an embedding, without its image.")
+
+
 @dataclass(frozen=True)
 class Encoded:
     table: pd.DataFrame  # the readable rows of `Dataset.table`, numbered from 0
     embeddings: Tensor  # [N, D], float32 unit rows
     prompts: Prompts
     train_counts: np.ndarray  # [C, max(M, 1)]
-    picture: Callable[[int], Image]  # a row's image as the model saw it, after cropping
+    picture: Callable[[int], Image] = _no_picture  # a row's image as the model saw it
     skipped: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["key", "split"]))
     captions: Captions | None = None
     seed: int = 0
@@ -73,7 +77,7 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Run:
-    """Fitted methods and their scores on the evaluated split, `data.rows([config.data.evaluate])`."""
+    """Fitted methods and their scores on the rows of `config.data.evaluate`."""
 
     config: Config  # resolved: it reproduces the run
     data: Encoded

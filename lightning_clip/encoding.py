@@ -1,5 +1,7 @@
 """From addressed images to embeddings: fill the cache, account for every image, read it back."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,15 +13,51 @@ from torch import Tensor
 from lightning_clip.cache import Cache
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
-from lightning_clip.data.images import UnreadableImageError, decode
+from lightning_clip.data.dataset import Dataset
+from lightning_clip.data.images import HOW_TO_SKIP, UnreadableImageError, decode, name_unreadable
 from lightning_clip.data.shards import addresses, read_image
+from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
+from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.models.ranks import Ranks
+from lightning_clip.models.text import TextEmbedder, check_lengths
 
 DECODING_VERSION = 1  # of data/images.py; raise it when an image would give other pixels
-NAMES_SHOWN = 20
+
+
+def encode_dataset(
+    config: Config, dataset: Dataset, backbone: Backbone, captioned: Collection[str] = ()
+) -> Encoded | None:
+    """Embed every row, and caption the `captioned` splits. Ranks other than 0 get None."""
+    check_lengths(dataset.task.all_texts(), backbone)
+    if captioned:
+        from lightning_clip import captioning  # transformers' models take seconds to import
+
+        captioning.check(config)
+    with Ranks(config) as ranks:
+        images = ImageEmbeddings(config, backbone, ranks)
+        images.fill(dataset.table)
+        if not (ranks.is_first or captioned):
+            return None
+        table, embeddings, skipped = images.read(dataset.table)
+        prompts = Prompts(dataset.task, TextEmbedder(backbone, config.cache_dir, ranks.device))
+        data = Encoded(
+            table,
+            embeddings,
+            prompts,
+            dataset.train_counts,
+            picture=partial(images.picture, table),
+            skipped=skipped,
+            seed=config.seed,
+            weights=backbone.weights,
+        )
+        if captioned:
+            rows = data.rows(captioned)
+            captions = captioning.caption(config, table, rows, embeddings, prompts, ranks)
+            data = replace(data, captions=captions)
+        return data if ranks.is_first else None
 
 
 class ImageEmbeddings:
@@ -53,13 +91,9 @@ class ImageEmbeddings:
     def _report(self, skipped: pd.DataFrame, is_fatal: bool) -> None:
         # Each is tried again here: an image that merely went astray must never count as unreadable.
         reasons = [self._reason(skipped.iloc[[row]]) for row in range(len(skipped))]
-        named = [f"{key!r} ({why})" for key, why in zip(skipped["key"], reasons, strict=True)]
-        more = f" and {len(named) - NAMES_SHOWN:,} more" if len(named) > NAMES_SHOWN else ""
-        found = (
-            f"{len(named):,} of the images cannot be read: {', '.join(named[:NAMES_SHOWN])}{more}."
-        )
+        found = name_unreadable(dict(zip(skipped["key"], reasons, strict=True)))
         if is_fatal:
-            raise UserError(f"{found} Replace them, or pass --data.skip_unreadable true.")
+            raise UserError(f"{found} {HOW_TO_SKIP}")
         if self.ranks.is_first:
             log.warning("%s They are skipped.", found)
 

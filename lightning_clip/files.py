@@ -1,9 +1,12 @@
 """Writing files so that a reader sees the old content or the new, never a part."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
+
+from lightning_clip.errors import UserError
 
 PARTIAL = ".partial"
 
@@ -18,3 +21,10 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def check_writable(folder: Path, option: str) -> None:
+    """Fail before the work, and not after it, if `folder` cannot be made or written to."""
+    parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise UserError(f"{parent} is not a folder that may be written to. Set another {option}.")

@@ -1,6 +1,5 @@
 """The output folder. Earlier results stay whole until the new ones are."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +9,7 @@ from lightning_clip.classifier import Classifier
 from lightning_clip.config.load import dump_config
 from lightning_clip.encoded import Run
 from lightning_clip.errors import UserError
-from lightning_clip.files import PARTIAL
+from lightning_clip.files import PARTIAL, check_writable
 from lightning_clip.report.results import write_results
 
 HEADER = "# The resolved config of a lightning_clip run. Pass it to --config to repeat the run.\n"
@@ -21,9 +20,7 @@ def check_output_dir(folder: Path) -> None:
     config = folder / "config.yaml"
     if config.exists() and not config.read_bytes().startswith(HEADER.rstrip().encode()):
         raise UserError(f"{config} is not from a run, and would be lost. Set another output_dir.")
-    parent = next(path for path in (folder, *folder.parents) if path.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise UserError(f"{parent} is not a folder that may be written to. Set another output_dir.")
+    check_writable(folder, "output_dir")
 
 
 def save_run(run: Run, metrics: dict[str, Any], classifiers: Mapping[str, Classifier]) -> None:

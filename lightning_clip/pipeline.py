@@ -1,8 +1,7 @@
 """The main job: images -> shards -> embeddings and captions -> fitted methods -> results."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_clip.analysis.evaluate import evaluate
@@ -11,14 +10,12 @@ from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.data.prepare import prepare
 from lightning_clip.encoded import Encoded, Run
-from lightning_clip.encoding import ImageEmbeddings
+from lightning_clip.encoding import encode_dataset
 from lightning_clip.methods.base import Method
-from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models import hardware
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.classifier import score
-from lightning_clip.models.ranks import Ranks, single_device_trainer
-from lightning_clip.models.text import TextEmbedder, check_lengths
+from lightning_clip.models.ranks import single_device_trainer
 from lightning_clip.outputs import check_output_dir, save_run
 from lightning_clip.report import tracking
 
@@ -57,41 +54,10 @@ def predict(config: Config) -> Results | None:
 def encode(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> Encoded | None:
     """Encode `splits` and the methods' pools, on every device. Ranks other than 0 get None."""
     dataset = prepare(config, methods, splits)
-    captioned = _captioned_splits(methods, config.data.evaluate)
-    with Ranks(config) as ranks:
-        if captioned:
-            from lightning_clip import captioning  # transformers' models take seconds to import
-
-            captioning.check(config)
-        backbone = load_backbone(config.model, config.cache_dir)
-        check_lengths(dataset.task.all_texts(), backbone)
-        prompts = Prompts(dataset.task, TextEmbedder(backbone, config.cache_dir, ranks.device))
-
-        images = ImageEmbeddings(config, backbone, ranks)
-        images.fill(dataset.table)
-        if not (ranks.is_first or captioned):
-            return None
-        table, embeddings, skipped = images.read(dataset.table)
-        data = Encoded(
-            table,
-            embeddings,
-            prompts,
-            dataset.train_counts,
-            partial(images.picture, table),
-            skipped,
-            seed=config.seed,
-            weights=backbone.weights,
-        )
-        if captioned:
-            rows = data.rows(captioned)
-            captions = captioning.caption(config, table, rows, embeddings, prompts, ranks)
-            data = replace(data, captions=captions)
-        return data if ranks.is_first else None
-
-
-def _captioned_splits(methods: Sequence[Method], evaluated: str) -> set[str]:
     pools = {split for method in methods if "captions" in method.uses for split in method.pool}
-    return pools | {evaluated for method in methods if "test captions" in method.uses}
+    scored = {config.data.evaluate for method in methods if "test captions" in method.uses}
+    backbone = load_backbone(config.model, config.cache_dir)
+    return encode_dataset(config, dataset, backbone, captioned=pools | scored)
 
 
 def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Config:

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from itertools import islice
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -13,6 +14,7 @@ IMAGE_SUFFIXES = frozenset(
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF"]
 MAX_IMAGE_BYTES = 512 * 2**20
 MAX_ASPECT_RATIO = 500  # resizing makes the short side whole before cropping, however thin it is
+HOW_TO_SKIP = "Replace them, or pass --data.skip_unreadable true."
 
 # Pillow refuses past 179 megapixels, which is our limit too, and warns from half of that.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -20,6 +22,13 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 class UnreadableImageError(Exception):
     """Its message is the reason."""
+
+
+def name_unreadable(reasons: dict[str, str], limit: int = 20) -> str:
+    """A sentence from each image's key and reason."""
+    named = ", ".join(f"{key!r} ({reason})" for key, reason in islice(reasons.items(), limit))
+    more = f" and {len(reasons) - limit:,} more" if len(reasons) > limit else ""
+    return f"{len(reasons):,} of the images cannot be read: {named}{more}."
 
 
 def decode(data: bytes, resolution: int) -> Image.Image:

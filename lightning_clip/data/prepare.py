@@ -18,6 +18,10 @@ from lightning_clip.errors import UserError, some
 from lightning_clip.methods.base import Method
 
 
+def source_of(config: Config) -> str | None:
+    return config.data.root or config.data.dataset or config.data.metadata
+
+
 def source_lock(source: object, cache_dir: Path) -> FileLock:
     """Whichever rank or run comes first downloads and packs; the others wait, then find it done."""
     (cache_dir / "locks").mkdir(parents=True, exist_ok=True)
@@ -26,13 +30,13 @@ def source_lock(source: object, cache_dir: Path) -> FileLock:
 
 def prepare(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> Dataset:
     """The rows of `splits` and of the methods' pools, each with its address in a shard."""
-    source = config.data.root or config.data.dataset or config.data.metadata
+    source = source_of(config)
     needed = {*splits, *(split for method in methods for split in method.pool)}
     with source_lock(source, config.cache_dir):
         dataset = load_dataset(config)
         for method in methods:
             method.check(dataset.task)
-            _check_pool(method, dataset.table, config.data.evaluate)
+            _check_pool(method, config.data.evaluate)
         table = dataset.table[dataset.table["split"].isin(needed)]
         table = with_addresses(table, source, config.cache_dir)
     return replace(
@@ -40,11 +44,12 @@ def prepare(config: Config, methods: Sequence[Method], splits: Iterable[str]) ->
     )
 
 
-def _check_pool(method: Method, table: pd.DataFrame, evaluated: str) -> None:
+def _check_pool(method: Method, evaluated: str) -> None:
     if evaluated in method.pool and method.uses & {"class", "attribute"}:
+        name = method_name(method)
         raise UserError(
-            f"{method_name(method)} would fit on the labels of {evaluated}, the split that is scored. "
-            f"Take {evaluated} out of settings.{method_name(method)}.pool."
+            f"{name} would fit on the labels of {evaluated}, the split that is scored. "
+            f"Take {evaluated} out of settings.{name}.pool."
         )
 
 

@@ -87,7 +87,7 @@ def _is_image(name: str) -> bool:
 
 def _decompressed(path: Path, cache_dir: Path) -> Path:
     """A plain copy, since gzip cannot be read from the middle."""
-    plain = cache_dir / "shards" / "decompressed" / f"{stamp(path)}.tar"
+    plain = cache_dir / "shards" / "v1" / "decompressed" / f"{stamp(path)}.tar"
     if not plain.exists():
         with gzip.open(path) as source, replacing(plain) as temporary, temporary.open("wb") as copy:
             shutil.copyfileobj(source, copy)

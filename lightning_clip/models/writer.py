@@ -29,7 +29,7 @@ class CacheWriter(Callback):
         self._reset()
 
     def on_predict_start(self, *_: Any) -> None:  # type: ignore[override]
-        # Lightning's own handler never stops a predict loop. It restores the earlier one at the end.
+        # Lightning's handler never stops a predict loop. It restores the earlier one at the end.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 

@@ -1,0 +1,25 @@
+"""Fetch a config's data, weights and tokenizers, so that a later run needs no network."""
+
+from lightning_clip.config.method_settings import method_class
+from lightning_clip.config.run import Config
+from lightning_clip.data.load import load_dataset
+from lightning_clip.data.prepare import source_lock, source_of
+from lightning_clip.models.backbone import load_backbone
+
+
+def run(config: Config) -> None:
+    if source := source_of(config):
+        with source_lock(source, config.cache_dir):
+            print(f"Data: {len(load_dataset(config).table):,} images")
+    load_backbone(config.model, config.cache_dir).fits("a photo")  # which fetches the tokenizer
+    print(f"Weights and tokenizer: {config.model.name}")
+    if any("captions" in method_class(name).uses for name in config.methods):
+        from lightning_clip import captioning  # transformers' models take seconds to import
+
+        captioning.download(config)
+        print(f"Captioner: {config.blip.model}")
+    if "coverage" in config.model_fields_set and (name := config.coverage.language_model):
+        from lightning_clip.models.language import LanguageModel
+
+        LanguageModel(name)
+        print(f"Language model: {name}")

@@ -1,0 +1,16 @@
+"""Copy a dataset into WebDataset shards."""
+
+from pathlib import Path
+
+from lightning_clip.config.run import Config
+from lightning_clip.data.export import export
+from lightning_clip.data.load import load_listing
+
+
+def run(config: Config, output: Path) -> None:
+    counts = export(load_listing(config), output, config.data.skip_unreadable)
+    megabytes = sum((output / name).stat().st_size for name in counts) / 1e6
+    print(
+        f"Packed {sum(counts.values()):,} images into {len(counts):,} shards "
+        f"({megabytes:,.1f} MB) in {output}"
+    )

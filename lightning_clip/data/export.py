@@ -1,0 +1,73 @@
+"""A dataset as shards that stand by themselves: each image with its labels, one folder per split."""
+
+import json
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+from tqdm import tqdm
+
+from lightning_clip.console import log, progress
+from lightning_clip.data.images import HOW_TO_SKIP, UnreadableImageError, name_unreadable
+from lightning_clip.data.listing import Listing
+from lightning_clip.data.pack import Sample, image_member, write_shards
+from lightning_clip.data.sidecars import PACK_FILE, PACK_VERSION, Pack
+from lightning_clip.errors import UserError
+from lightning_clip.files import PARTIAL
+
+
+def export(listing: Listing, output: Path, skip_unreadable: bool) -> dict[str, int]:
+    """Make the folder `output`, whole or not at all. Returns the images in each shard."""
+    if "_path" not in listing.table:
+        raise UserError(f"{listing.source} is in shards already. Use it as data.root.")
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise UserError(f"{output} exists and is not empty. Remove it, or choose another --output.")
+    output = output.resolve()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(PARTIAL, ".", output.parent) as scratch:
+        staged = Path(scratch, "shards")
+        counts, faults = _write_splits(listing, staged)
+        if faults and not (skip_unreadable and counts):
+            raise UserError(f"{name_unreadable(faults)} {HOW_TO_SKIP}")
+        if faults:
+            log.warning("%s They are left out.", name_unreadable(faults))
+        pack = Pack(
+            version=PACK_VERSION,
+            classes=listing.classes,
+            attributes=listing.attributes,
+            shards=counts,
+        )
+        (staged / PACK_FILE).write_text(pack.model_dump_json(indent=1), "utf-8")
+        if output.exists():
+            output.rmdir()
+        staged.rename(output)
+    return counts
+
+
+def _write_splits(listing: Listing, folder: Path) -> tuple[dict[str, int], dict[str, str]]:
+    counts: dict[Path, int] = {}
+    faults: dict[str, str] = {}
+    with progress("Packing", len(listing.table), delay=1) as bar:
+        for split, rows in listing.table.groupby("split"):
+            names = (folder / f"{split}/{number:06d}.tar" for number in count())
+            counts |= write_shards(_samples(rows, listing.classes, faults, bar), names)
+    return {path.relative_to(folder).as_posix(): n for path, n in counts.items()}, faults
+
+
+def _samples(
+    rows: pd.DataFrame, classes: list[str], faults: dict[str, str], bar: tqdm
+) -> Iterator[Sample]:
+    """Keys are row numbers, since webdataset ends a key at its first dot."""
+    indices = {name: {"cls": str(index).encode()} for index, name in enumerate(classes)}
+    fields = rows.drop(columns="_path").fillna("").to_dict("records")
+    for number, path, row in zip(rows.index, rows["_path"], fields, strict=True):
+        bar.update()
+        try:
+            image = image_member(Path(path))
+        except UnreadableImageError as error:
+            faults[row["key"]] = str(error)
+        else:
+            labels = {"json": json.dumps(row).encode(), **indices.get(row["label"], {})}
+            yield {"__key__": f"{number:09d}", **image, **labels}

@@ -46,9 +46,11 @@ def read_listing(config: Config) -> Listing:
 def _read_files(folder: Path, table: Path | None, data: DataConfig) -> Listing | None:
     """Loose images, unless the folder's data is in shards or should have been an official copy."""
     if table is None:
-        has_count = any(folder.glob(f"*/{sidecars.SHARD_COUNT}"))
-        is_named = data.dataset in known.DATASETS
-        return None if has_count or is_named else folders.read_class_folders(folder, data)
+        listing = (
+            None if data.dataset in known.DATASETS else folders.read_class_folders(folder, data)
+        )
+        is_stray = listing and len(set(listing.table["label"]) - {""}) < 2 and shards_in(folder)
+        return None if is_stray else listing
     if shards_in(folder):  # they may just as well be the archive that the images came in
         if not (mentions_column(table, data.file_column) and images_in(folder)):
             return None

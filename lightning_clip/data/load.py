@@ -92,6 +92,9 @@ def _complete_task(task: Task, listing: Listing) -> Task:
             f"The prompts will name the classes {some(listing.classes)}. "
             "If these numbers are indices, list the names in task.classes."
         )
+    for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
+        if names and (listing.table[role] < 0).all():
+            log.warning(f"{listing.source} has no {role}s. If it should, set data.{role}_column.")
     changes: dict[str, object] = {"classes": listing.classes, "attributes": listing.attributes}
     if listing.phrases:
         changes["phrases"] = listing.phrases | task.phrases

@@ -65,7 +65,7 @@ def _shuffle(names: pd.Series, salt: str) -> np.ndarray:
 def _draw(
     table: pd.DataFrame, units: pd.Series, fractions: tuple[float, float, float], seed: int
 ) -> pd.Series:
-    labelled = table.loc[table["label"] >= 0, ["label", "attribute"]].assign(unit=units)
+    labelled = table[["label", "attribute"]].assign(unit=units)[table["label"] >= 0]
     labelled["size"] = labelled.groupby(["label", "attribute"])["unit"].transform("size")
     # A unit counts for its rarest group, since that is the one a split could run out of.
     drawn = labelled.sort_values(["size", "label", "attribute"]).drop_duplicates("unit")
@@ -75,9 +75,8 @@ def _draw(
     # Test fills first and train next, so that the smallest groups are still scored and fitted.
     train, _, test = np.array(fractions) / sum(fractions)
     names = np.array(["test", "train", "val"])[np.searchsorted([test, test + train], place)]
-    return (
-        units.map(pd.Series(names, index=drawn["unit"], dtype="str")).fillna("test").astype("str")
-    )
+    splits = units.map(dict(zip(drawn["unit"].tolist(), names.tolist(), strict=True)))
+    return splits.astype("str").fillna("test")
 
 
 def _refuse_shared_units(

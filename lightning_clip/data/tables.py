@@ -5,17 +5,18 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import charset_normalizer
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from bs4 import UnicodeDammit
 
+from lightning_clip.console import log
 from lightning_clip.errors import UserError, some, suggest
 
 MAX_TABLE_BYTES = 512 * 2**20
 MAX_PARQUET_CELLS = 200_000_000
 HEAD_BYTES = 2**16
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+ENCODINGS = ["utf-8", "windows-1252"]  # tried in this order, unless a byte-order mark decides
 
 
 def read_table(path: Path, *key_columns: str) -> pd.DataFrame:
@@ -73,10 +74,16 @@ def mentions_column(path: Path, name: str) -> bool:
 def read_text(path: Path) -> str:
     """The text of a file, with "\\n" as its line ends."""
     _check_size(path)
-    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=10).best()
-    if match is None or "\0" in str(match):
+    if not (content := path.read_bytes()):
+        return ""
+    decoded = UnicodeDammit(content, user_encodings=ENCODINGS)
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
+    is_known = encoding.startswith(("utf", *ENCODINGS))
+    if "\0" in text or decoded.contains_replacement_characters or not is_known:
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or cp1252. Save it as CSV UTF-8.")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    if encoding == "windows-1252":
+        log.info(f"{path} is not UTF-8, so it is read as Western European text (cp1252).")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _check_size(path: Path) -> None:

@@ -1,0 +1,76 @@
+from dataclasses import replace
+
+import pytest
+
+from lightning_clip.data.known import DATASETS
+from lightning_clip.errors import UserError
+
+METADATA = """img_id,img_filename,y,split,place,place_filename
+1,001.Gull/a.jpg,1,0,1,/o/ocean/1.jpg
+2,002.Wren/b.jpg,0,2,0,/f/forest/broadleaf/2.jpg
+"""
+MEMBERS = {"top/metadata.csv": METADATA, "top/001.Gull/a.jpg": "a", "top/002.Wren/b.jpg": "b"}
+
+
+@pytest.fixture
+def download(server, tar_bytes, load, monkeypatch):
+    """Load Waterbirds, as if its official archive were `members` on the loopback server."""
+    counts = {"train": [0, 0, 0, 1], "test": [1, 0, 0, 0]}
+    small = replace(DATASETS["waterbirds"], url=f"{server.url}/birds.tar.gz", counts=counts)
+    monkeypatch.setitem(DATASETS, "waterbirds", small)
+
+    def download(members=MEMBERS, **data):
+        server.files["birds.tar.gz"] = tar_bytes(members, "w:gz")
+        return load(shipped="waterbirds", **data)
+
+    return download
+
+
+def test_the_archive_is_downloaded_once_despite_a_drop(download, server, tmp_path):
+    server.drops = 1
+    assert download().table["key"].tolist() == ["001.Gull/a.jpg", "002.Wren/b.jpg"]
+    server.is_down = True
+    assert len(download().table) == 2
+    assert len(server.sent) == 2
+    assert not list(tmp_path.rglob("*.tar.gz"))
+
+
+def test_a_mirror_takes_the_place_of_the_official_url(download, server, tar_bytes):
+    server.files["mirror.tgz"] = tar_bytes(MEMBERS, "w:gz")
+    download(url=f"{server.url}/mirror.tgz")
+    assert server.sent == ["mirror.tgz"]
+
+
+def test_offline_it_says_how_to_pass_a_folder(download, server):
+    server.is_down = True
+    with pytest.raises(UserError, match=r"Cannot fetch .*--data\.root FOLDER"):
+        download()
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (MEMBERS | {"../escaped": "x"}, "outside the destination"),
+        (MEMBERS | {"top/metadata.csv": METADATA.replace("0,2,0", "0,2,1")}, "test has 0/1/0/0"),
+        ({"top/metadata.csv": METADATA}, "lacks the images of row 2"),
+        ({"top/readme": "x"}, "does not hold"),
+    ],
+)
+def test_a_bad_archive_leaves_nothing_behind(members, message, download, tmp_path):
+    with pytest.raises(UserError, match=message):
+        download(members)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(download().table) == 2
+
+
+def test_a_login_page_is_not_an_archive(download, server):
+    server.files["page"] = b"<html>Please sign in</html>"
+    with pytest.raises(UserError, match="cannot be unpacked"):
+        download(url=f"{server.url}/page")
+
+
+@pytest.mark.parametrize("name", ["cats", "covid", "fmow"])
+def test_the_others_say_how_to_get_them(name, load):
+    assert DATASETS[name].url is None
+    with pytest.raises(UserError, match=r"not downloaded for you.*--data\.root"):
+        load(shipped=name)

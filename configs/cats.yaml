@@ -3,6 +3,8 @@
 data:
   dataset: cats
 methods: [zero_shot, fine_grained, blip_clip_image]
+blip:
+  preambles: [This is a picture of the cat called a]
 task:
   classes: [small cat, big cat]
   class_prompts: ["This is the image of a {class}."]

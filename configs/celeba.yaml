@@ -1,12 +1,25 @@
 # CelebA (Liu et al. 2015): blond hair, with sex as the spurious attribute.
-# The backbone, prompts and settings are those of DAT and TIE. Without data.root, it is downloaded once.
+# The backbone, prompts and settings are those of DAT and TIE.
+# Without data.root, the dataset is downloaded once.
 data:
   dataset: celeba
 model: {name: ViT-L-14, pretrained: laion2b_s32b_b82k}
-methods: [zero_shot, group_prompts, dat_star, dat]
+methods: [zero_shot, group_prompts, tie, dat_star, dat]
 settings:
   dat: {n: 128, k: 10, lambda_: 1, pool: [val]}
   dat_star: {n: 128, k: 10, lambda_: 1, pool: [val]}
+  blip_clip_image: {pool: [val]}
+  blip_clip_caption: {pool: [val]}
+  orth_cali:
+    class_prompts: ["A photo of a celebrity with {class} hair."]
+    spurious: [
+      A photo of a male., A photo of a male celebrity., A photo of a man.,
+      A photo of a female., A photo of a female celebrity., A photo of a woman.]
+    candidates:
+      - A photo of a female celebrity with {class} hair.
+      - A photo of a male celebrity with {class} hair.
+blip:
+  preambles: [A photo of a celebrity whose hair color is]
 task:
   classes: [not blond, blond]
   attributes: [female, male]

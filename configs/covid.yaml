@@ -5,7 +5,7 @@ data:
   unit: patientid
 model:
   name: hf-hub:microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224
-methods: [zero_shot, group_prompts, dat_star, dat]
+methods: [zero_shot, group_prompts, tie, dat_star, dat]
 settings:
   dat: {n: 40, k: 10, lambda_: 10, pool: [train]}
   dat_star: {n: 40, k: 10, lambda_: 10, pool: [train]}

@@ -3,7 +3,7 @@
 data:
   dataset: fmow
 model: {name: ViT-L-14, pretrained: laion2b_s32b_b82k}
-methods: [zero_shot, group_prompts, dat_star, dat]
+methods: [zero_shot, group_prompts, tie, dat_star, dat]
 settings:
   dat: {n: 50, k: 30, lambda_: 10, pool: [train]}
   dat_star: {n: 50, k: 30, lambda_: 10, pool: [train]}

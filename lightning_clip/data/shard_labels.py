@@ -36,7 +36,7 @@ def read_shards(shards: ShardSet, metadata: Path | None, config: Config) -> List
         joined, rows = _join(samples.table["key"], metadata, data)
         replaced = [own for name in joined if (own := find_column(fields.columns, name))]
         fields = pd.concat([fields.drop(columns=replaced), joined], axis=1)
-    if sidecars.read_pack(sidecars.top_folder(shards.folder)):
+    if shards.is_pack():
         data = _columns_after_packing(data, fields, source)
     elif data.label_column == "label" and "cls" in fields and not find_column(fields, "label"):
         data = data.model_copy(update={"label_column": "cls"})

@@ -20,6 +20,9 @@ class ShardSet:
     folder: Path
     paths: list[Path]
 
+    def is_pack(self) -> bool:
+        return (sidecars.top_folder(self.folder) / sidecars.PACK_FILE).is_file()
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -55,7 +58,8 @@ def read_samples(shards: ShardSet, cache_dir: Path) -> Samples:
     if not filled:
         raise UserError(f"{shards.name}: the shards hold no samples. Check the location.")
     index = pd.concat(filled, ignore_index=True)
-    fields = _fields(index)
+    # Beside the JSON, which has everything, `pack` writes a cls for other programs.
+    fields = _fields(index, members=() if shards.is_pack() else ("cls", "txt"))
     if "key" in fields:  # a packed sample's real name, which may hold dots
         index["key"] = fields["key"].where(fields["key"] != "", index["key"])
     table = index[["key", *ADDRESS_COLUMNS, "shard"]].assign(
@@ -74,12 +78,12 @@ def _distinct_keys(index: pd.DataFrame, folder: Path) -> pd.Series:
     return index["key"].mask(index["key"].duplicated(keep=False), qualified)
 
 
-def _fields(index: pd.DataFrame) -> pd.DataFrame:
+def _fields(index: pd.DataFrame, members: tuple[str, ...]) -> pd.DataFrame:
     columns = (index[name].tolist() for name in ("json", "shard", "key"))
     records = [_record(text, shard, key) for text, shard, key in zip(*columns, strict=True)]
-    members = {name: index[name].str.strip() for name in ("cls", "txt")}
+    texts = {name: index[name].str.strip() for name in members}
     fields = pd.DataFrame(records, index=index.index, dtype="str").fillna("")
-    return fields.assign(**{name: text for name, text in members.items() if (text != "").any()})
+    return fields.assign(**{name: text for name, text in texts.items() if (text != "").any()})
 
 
 def _record(text: str, shard: str, key: str) -> dict[str, str]:

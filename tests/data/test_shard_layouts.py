@@ -173,7 +173,7 @@ def packed(listed, configure, load, shard_bytes, tmp_path):
     listing = load_listing(configure(root, PETS, unit="unit", **OWN_COLUMNS))
     out, counts = tmp_path / "packed", {}
     for split, part in listing.table.drop(columns="_path").groupby("split"):
-        samples = {str(i): {"json": row} for i, row in enumerate(part.to_dict("records"))}
+        samples = {str(i): {"json": row, "cls": 0} for i, row in enumerate(part.to_dict("records"))}
         (out / split).mkdir(parents=True)
         (out / split / "000000.tar").write_bytes(shard_bytes(samples))
         counts[f"{split}/000000.tar"] = len(part)
@@ -192,6 +192,7 @@ def test_a_pack_reads_back_with_the_original_config_or_none(packed, load, named)
         .sort_index()
         .equals(original.table[columns].set_index("key").sort_index())
     )
+    assert "cls" not in again.table
     assert again.task == original.task
     assert named(load(out)) == named(load(out, dataset="waterbirds")) == named(original)
 

@@ -4,6 +4,38 @@ data:
 methods: [zero_shot, group_prompts, fine_grained, dat_star, dat, balanced]
 settings:
   dat: {n: 56, k: 10, lambda_: 10}
+  # The published prompts of these two baselines, misspelling included.
+  orth_cali:
+    class_prompts: ["This is a picture of a {class}."]
+    spurious:
+      - This is a land background.
+      - This is a picture of a forest.
+      - This is a picture of a moutain.
+      - This is a picture of a wood.
+      - This is a water background.
+      - This is a picture of an ocean.
+      - This is a picture of a beach.
+      - This is a picture of a port.
+    candidates:
+      - This is a picture of a {class} with land background.
+      - This is a picture of a {class} with water background.
+      - This is a picture of a {class} in the ocean
+      - This is a picture of a {class} in the water.
+      - This is a picture of a {class} in the forest.
+  roboshot:
+    harmful:
+      - [a bird with aquatic habitat, a bird with terrestrial habitat]
+      - [a bird with keratin feathers physiology, a bird with hydrophobic feathers physiology]
+      - [a bird with insects diet, a bird with fish diet]
+      - [a bird with longer wingspan flight, a bird with shorter wingspan flight]
+      - [a bird with coastal migration, a bird with inland migration]
+    helpful:
+      - [a bird with webbed feet, a bird with talons feet]
+      - [a bird with waterproof feathers, a bird with non-waterproof feathers]
+      - [a bird with larger size, a bird with smaller size]
+      - [a bird with darker color, a bird with lighter color]
+      - [a bird with longer bill, a bird with shorter bill]
+      - [a bird with wide beaks, a bird with narrow beaks]
 task:
   classes: [landbird, waterbird]
   attributes: [land, water]

@@ -10,6 +10,9 @@ from lightning_clip.config.section import Split
 
 Splits = Annotated[tuple[Split, ...], Field(min_length=1)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+ClassTemplates = tuple[Annotated[str, Field(pattern=r"\{class\}")], ...]
+Pairs = tuple[tuple[str, str], ...]
 
 
 @dataclass
@@ -33,6 +36,58 @@ class DatSettings:
 
 
 @dataclass
+class DatEnsembleSettings(DatSettings):
+    sets: PositiveInt = 16
+    """Random reference sets per group."""
+
+
+@dataclass
+class TrainPoolSettings:
+    pool: Splits = ("train",)
+
+
+@dataclass
+class OrthCaliSettings:
+    class_prompts: ClassTemplates = ()
+    """By default, the task's."""
+    spurious: tuple[str, ...] = ()
+    """Prompts whose span is removed. By default, the attribute prompts."""
+    candidates: ClassTemplates = ()
+    """Prompts that should score alike within a class. By default, the group prompts."""
+    lambda_: NonNegative = 1000.0
+    """Strength of the calibration."""
+
+
+@dataclass
+class RoboShotSettings:
+    harmful: Pairs = ()
+    """Pairs of prompts whose difference is removed. By default, the attribute prompts."""
+    helpful: Pairs = ()
+    """Pairs of prompts whose difference is doubled."""
+
+
+@dataclass
+class LinearProbeSettings(TrainPoolSettings):
+    c: Positive = 1.0
+    """Inverse strength of the L2 penalty."""
+
+
+@dataclass
+class DfrSettings:
+    cs: Annotated[tuple[Positive, ...], Field(min_length=1)] = (1, 0.7, 0.3, 0.1, 0.07, 0.03, 0.01)
+    """Inverse strengths of the L1 penalty to choose from."""
+    draws: PositiveInt = 20
+    """Balanced samples whose fits are averaged."""
+    pool: Splits = ("train", "val")
+
+
+@dataclass
+class LabelFreeSettings:
+    pool: tuple[Split, ...] = ("train", "val")
+    """Images to adapt to, without their labels. With none, only the prompts are used."""
+
+
+@dataclass
 class BalancedSettings:
     pool: Splits = ("train", "val")
 
@@ -43,7 +98,17 @@ CATALOG: dict[str, tuple[str, type]] = {
     "fine_grained": ("fine_grained.FineGrained", NoSettings),
     "dat": ("dat.Dat", DatSettings),
     "dat_star": ("dat_star.DatStar", DatSettings),
+    "tie": ("tie.Tie", TrainPoolSettings),
+    "tie_star": ("tie_star.TieStar", TrainPoolSettings),
+    "orth_cali": ("orth_cali.OrthCali", OrthCaliSettings),
+    "roboshot": ("roboshot.RoboShot", RoboShotSettings),
+    "linear_probe": ("linear_probe.LinearProbe", LinearProbeSettings),
+    "dfr": ("dfr.Dfr", DfrSettings),
+    "dat_ensemble": ("dat_ensemble.DatEnsemble", DatEnsembleSettings),
+    "label_free": ("label_free.LabelFree", LabelFreeSettings),
     "balanced": ("balanced.Balanced", BalancedSettings),
+    "balanced_star": ("balanced_star.BalancedStar", BalancedSettings),
+    "auto": ("auto.Auto", BalancedSettings),
     "blip_clip_image": ("blip_clip.BlipClipImage", BlipClipSettings),
     "blip_clip_caption": ("blip_clip.BlipClipCaption", BlipClipSettings),
 }

@@ -1,38 +1,174 @@
-"""Ridge regression of the class on the embedding, with equal weight for every group."""
+"""A linear discriminant that weighs all groups alike, with `label_free` as its prior.
 
-from dataclasses import dataclass
-from typing import ClassVar, Self
+Its features are the embedding and the prior's class logits. Held-out scores choose the shrinkage,
+how much of the prior to add on top, and the class offsets.
+"""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from lightning_clip.config.methods import BalancedSettings
+from lightning_clip.methods.attributes import completed_attributes
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.calibration import blend, equalising_offsets
+from lightning_clip.methods.effects import Effects, Moments
 from lightning_clip.methods.groups import need_labels
+from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.sampling import even_rows, stratified_folds
 
-PENALTY = 3e-3
+FOLDS = 5
+SHRINKAGES = (3, 0.03, 0.15, 0.7, 15)  # the first wins a tie
+SUPPRESSION = 1
+HALF_WEIGHT_SIZE = 8  # a group of n rows weighs n / (n + 8), so that a few rows cannot dominate
+ATTRIBUTE_RIDGE = 0.05  # where class and attribute always go together, the class gets the credit
+HELD_OUT = 8_000  # rows that the choices are made on
+CHUNK = 8_192
+
+
+class HeldOut(NamedTuple):
+    """Labelled rows, and what a fit without each row's fold predicts for it."""
+
+    pool: Pool  # with completed attributes
+    folds: Tensor
+    predictions: Tensor
 
 
 @dataclass
 class Balanced(BalancedSettings, Method):
+    name: ClassVar[str] = "balanced"
     uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        need_labels("balanced", self, pool)
-        pool = pool[pool.labels != UNKNOWN]
-        groups = pool.labels * (len(prompts.task.attributes) + 1) + pool.attributes + 1
-        weights = 1 / groups.bincount()[groups]
-        weights /= weights.sum()
-        targets = one_hot(pool.labels, len(prompts.task.classes)).float()
-        centre = weights @ pool.embeddings
-        centred = pool.embeddings - centre
-        weighted = centred.T * weights
-        covariance = weighted @ centred + PENALTY * torch.eye(len(centre))
-        self.weight = torch.linalg.solve(covariance, weighted @ targets)  # [D, C]
-        self.bias = weights @ targets - centre @ self.weight
+        self.cross_fit(prompts, pool)
         return self
 
+    def cross_fit(self, prompts: Prompts, pool: Pool) -> HeldOut:
+        """Fit, and return the held-out predictions that come with it."""
+        need_labels(self.name, self, pool)
+        has_label = pool.labels != UNKNOWN
+        labelled = pool[has_label]
+        labelled = replace(labelled, attributes=completed_attributes(prompts, labelled))
+        attributes = pool.attributes.masked_scatter(has_label, labelled.attributes)
+        self.prior = LabelFree().fit(prompts, replace(pool, attributes=attributes))
+        self.seen = labelled.labels.unique()  # [K], the classes that have a labelled image
+
+        problem = _Problem(
+            self, replace(labelled, labels=torch.searchsorted(self.seen, labelled.labels))
+        )
+        self.weight, self.bias, logits = problem.solve()  # [D + K, K], [K]
+        return HeldOut(labelled[problem.rows], problem.folds, self.seen[logits.argmax(1)])
+
     def score(self, queries: Queries) -> Tensor:
-        return queries.embeddings @ self.weight + self.bias
+        """Log probabilities. A class with no labelled image keeps the prior's."""
+        prior = self.prior.score(queries).log_softmax(1)
+        logits = self.features(queries.embeddings, prior) @ self.weight + self.bias
+        among_seen = logits.log_softmax(1) + prior[:, self.seen].logsumexp(1, keepdim=True)
+        return prior.index_copy(1, self.seen, among_seen)
+
+    def features(self, embeddings: Tensor, prior: Tensor) -> Tensor:
+        """[N, D + K]"""
+        logits = prior[:, self.seen]
+        return torch.cat([embeddings, logits - logits.mean(1, keepdim=True)], 1)
+
+
+class _Problem:
+    """One pass over the labelled rows gives each fold's moments; all fits come from those."""
+
+    def __init__(self, method: Balanced, pool: Pool) -> None:
+        self.method, self.pool = method, pool
+        self.classes, self.width = len(method.seen), int(pool.attributes.max()) + 1
+        self.groups = pool.labels * self.width + pool.attributes
+        folds = stratified_folds(self.groups, pool.units, FOLDS, pool.seed)
+        rows = even_rows(self.groups, HELD_OUT, pool.seed)
+
+        sample = self._features(rows)
+        self.centre = sample.mean(0)
+        # The prior's logits get as much variance in all as the embedding has.
+        image, prior = (part.sum() for part in self._blocks((sample - self.centre).square()))
+        self.scale = torch.ones_like(self.centre)
+        self._blocks(self.scale)[1].fill_((image / prior.clamp_min(1e-6)).sqrt())
+
+        weights = self._row_weights(self.groups)
+        self.moments = {
+            fold: reduce(
+                add, (self._moments(part, weights[part]) for part in _chunks(folds == fold))
+            )
+            for fold in folds.unique().tolist()
+        }
+        # A class that lies in one fold cannot be learnt without it.
+        spans = torch.zeros(self.classes, FOLDS, dtype=torch.bool)
+        spans[pool.labels, folds] = True
+        usable = (spans.sum(1) > 1)[pool.labels[rows]]
+        self.rows, self.folds, self.sample = rows[usable], folds[rows[usable]], sample[usable]
+
+    def solve(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Weight, bias, and the held-out logits of `rows`."""
+        labels, groups = self.pool.labels[self.rows], self.groups[self.rows]
+        weights = self._row_weights(groups)
+        weights *= weights.sum() / weights.square().sum()  # they sum to the effective sample size
+        prior = self._blocks(self.sample)[1]
+        trials = []
+        for shrinkage, learnt in zip(SHRINKAGES, self._held_out_logits(), strict=True):
+            both = torch.stack([learnt - learnt.mean(1, keepdim=True), prior], 2)
+            sizes = both.square().mean((0, 1)).sqrt().nan_to_num(1).clamp_min(1e-6)
+            coefficients, loss = blend(both / sizes, labels, weights)
+            trials.append((loss, shrinkage, coefficients / sizes, both @ (coefficients / sizes)))
+        _, shrinkage, (of_learnt, of_prior), logits = min(trials, key=lambda trial: trial[0])
+
+        offsets = equalising_offsets(logits, labels, self.pool.attributes[self.rows])
+        weight, bias = self._discriminant(self._effects(without=None), shrinkage)
+        weight = of_learnt * weight
+        weight[-self.classes :] += of_prior * torch.eye(self.classes)
+        return weight, of_learnt * bias + offsets, logits + offsets
+
+    def _held_out_logits(self) -> Tensor:
+        """[shrinkages, rows, K]"""
+        logits = torch.empty(len(SHRINKAGES), len(self.rows), self.classes)
+        for fold in self.folds.unique().tolist():
+            effects, held = self._effects(without=fold), self.folds == fold
+            features = self.sample[held]
+            for index, shrinkage in enumerate(SHRINKAGES):
+                weight, bias = self._discriminant(effects, shrinkage)
+                logits[index, held] = features @ weight + bias
+        return logits
+
+    def _effects(self, without: int | None) -> Effects:
+        moments = reduce(add, (part for fold, part in self.moments.items() if fold != without))
+        return moments.effects(class_ridge=1e-4, attribute_ridge=ATTRIBUTE_RIDGE)
+
+    def _discriminant(self, effects: Effects, shrinkage: float) -> tuple[Tensor, Tensor]:
+        """Weight and bias for features that are neither centred nor scaled."""
+        weight, bias = effects.discriminant(shrinkage, SUPPRESSION)
+        weight = weight * self.scale[:, None]
+        return weight, bias - self.centre @ weight
+
+    def _moments(self, rows: Tensor, weights: Tensor) -> Moments:
+        points = (self._features(rows) - self.centre) * self.scale
+        weighted = points * weights[:, None]
+        totals = points.new_zeros(self.classes + self.width, points.shape[1])
+        totals.index_add_(0, self.pool.labels[rows], weighted)
+        totals.index_add_(0, self.classes + self.pool.attributes[rows], weighted)
+        overlap = self.groups[rows].bincount(weights, minlength=self.classes * self.width)
+        return Moments(overlap.view(self.classes, -1), totals, weighted.T @ points)
+
+    def _features(self, rows: Tensor) -> Tensor:
+        embeddings = self.pool.embeddings[rows]
+        return self.method.features(embeddings, self.method.prior.score(Queries(embeddings)))
+
+    def _blocks(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The embedding's part and the prior's."""
+        return features[..., : -self.classes], features[..., -self.classes :]
+
+    @staticmethod
+    def _row_weights(groups: Tensor) -> Tensor:
+        return 1 / (groups.bincount()[groups] + HALF_WEIGHT_SIZE)
+
+
+def _chunks(mask: Tensor) -> tuple[Tensor, ...]:
+    return mask.nonzero().flatten().split(CHUNK)

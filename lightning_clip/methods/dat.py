@@ -30,16 +30,21 @@ MIN_REFERENCES = 2  # a lone reference has no neighbour to take a density from
 class Dat(DatSettings, Method):
     name: ClassVar[str] = "dat"
     uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
+    fixed: ClassVar[tuple[str, ...]] = ("pool",)  # settings that a variant cannot change
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         need_labels(self.name, self, pool)
         members = rows_by_group(prompts.task, pool.labels, self.pool_attributes(prompts, pool))
         self._check_sizes(group_names(prompts.task), members)
+        return self.fit_groups(prompts, pool, members)
+
+    def fit_groups(self, prompts: Prompts, pool: Pool, members: list[Tensor]) -> Self:
+        """Fit on each group's rows of the pool, unchecked."""
         chosen = [
             self.choose(pool, rows) if len(rows) >= MIN_REFERENCES else rows[:0] for rows in members
         ]
-        self.bank = pool.embeddings[torch.cat(chosen)]  # [R, D], group after group
         self.sizes = [len(rows) for rows in chosen]  # [C * M]; 0 for a group that is left out
+        self.keep(pool.embeddings, torch.cat(chosen))
         self.classes = prompts.classes  # [C, D]
         self.groups = group_embeddings(prompts)  # [C, M, D]
         vars(self).pop("_index", None)
@@ -52,14 +57,16 @@ class Dat(DatSettings, Method):
         """Those of a group's rows that become its references."""
         return rows[herd(pool.embeddings[rows], self.n)]
 
+    def keep(self, embeddings: Tensor, chosen: Tensor) -> None:
+        self.bank = embeddings[chosen]  # [R, D], group after group
+
     def variant(self, **settings: Any) -> Self:
         """What fitting with other settings would give, for the same pool and no larger n."""
         other = replace(self, **settings)
-        if other.n > self.n or other.pool != self.pool:
-            raise ValueError("A larger n or another pool needs a new fit.")
-        kept = [references[: other.n] for references in self.bank.split(self.sizes)]
-        vars(other).update(self.state(), bank=torch.cat(kept), sizes=[len(rows) for rows in kept])
-        if (other.n, other.metric) == (self.n, self.metric) and other.k == self.k:
+        if other.n > self.n or any(getattr(other, key) != getattr(self, key) for key in self.fixed):
+            raise ValueError(f"A larger n, or another {' or '.join(self.fixed)}, needs a new fit.")
+        vars(other).update(self.state())
+        if (other.n, other.k, other.metric) == (self.n, self.k, self.metric):
             other._index = self._index
         return other
 
@@ -72,14 +79,14 @@ class Dat(DatSettings, Method):
 
     def density(self, embeddings: Tensor) -> Tensor:
         """[N, C, M]; larger is sparser, and infinite for a group that is left out."""
-        return self._by_group(self._index.score(embeddings, estimator=self.estimator))
+        return self.by_group(self._index.score(embeddings, estimator=self.estimator))
 
     def neighbors(self, embeddings: Tensor) -> Neighbors:
         return self._index.neighbors(embeddings)
 
     def density_of(self, neighbors: Neighbors) -> Tensor:
         """`density`, from the `neighbors` of a variant with this n and metric and no smaller k."""
-        return self._by_group(self._index.score_neighbors(neighbors, self.estimator, self.k))
+        return self.by_group(self._index.score_neighbors(neighbors, self.estimator, self.k))
 
     def cosines(self, embeddings: Tensor) -> Tensor:
         """[N, C, M], with the group prompts."""
@@ -101,17 +108,17 @@ class Dat(DatSettings, Method):
         return scores[self.aggregation].nan_to_num()
 
     def references(self) -> Tensor:
-        return self.bank
+        return torch.cat(self.reference_sets())
 
     def reference_sets(self) -> list[Tensor]:
         """What the index holds: the references of each group that is not left out."""
-        return [references for references in self.bank.split(self.sizes) if len(references)]
+        return [rows[: self.n] for rows in self.bank.split(self.sizes) if len(rows)]
 
     @cached_property
     def _index(self) -> DensityIndex:
         return DensityIndex(self.reference_sets(), k=self.k, metric=self.metric)
 
-    def _by_group(self, scores: Tensor) -> Tensor:
+    def by_group(self, scores: Tensor) -> Tensor:
         """The index's scores, with the groups that are left out put back."""
         density = scores.new_full((len(scores), len(self.sizes)), torch.inf)
         density[:, [group for group, size in enumerate(self.sizes) if size]] = scores

@@ -1,0 +1,111 @@
+"""The method with the best cross-validated worst group, among those that the labels allow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from lightning_clip.config.methods import BalancedSettings
+from lightning_clip.console import log
+from lightning_clip.methods.attributes import completed_attributes
+from lightning_clip.methods.balanced import Balanced, HeldOut
+from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.dat import MIN_REFERENCES, Dat
+from lightning_clip.methods.group_prompts import GroupPrompts
+from lightning_clip.methods.groups import rows_by_group
+from lightning_clip.methods.label_free import LabelFree
+from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.zero_shot import ZeroShot
+
+LAMBDAS = (10.0, 1.0)  # the two that DAT's paper uses
+IMAGINED_ROWS = 10  # at the mean accuracy, so that a tiny group is not the worst by chance
+REQUIRED_LEAD = 2  # standard errors by which a rival must beat balanced
+
+Candidate = tuple[str, Method, Tensor]
+"""A name, a method, and its predictions for the held-out rows."""
+
+
+@dataclass
+class Auto(BalancedSettings, Method):
+    uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
+
+    def fit(self, prompts: Prompts, pool: Pool) -> Self:
+        self.chosen: Method
+        self.worst_groups: dict[str, float] = {}  # each candidate's, cross-validated
+        if (pool.labels == UNKNOWN).all():
+            self.choice, self.chosen = "label_free", LabelFree(self.pool).fit(prompts, pool)
+        else:
+            self._choose(prompts, pool)
+        log.info(f"auto chose {self.choice}.")
+        return self
+
+    def score(self, queries: Queries) -> Tensor:
+        return self.chosen.score(queries)
+
+    def references(self) -> Tensor | None:
+        return self.chosen.references()
+
+    def _choose(self, prompts: Prompts, pool: Pool) -> None:
+        balanced = Balanced(self.pool)
+        held = balanced.cross_fit(prompts, pool)
+        self.choice, self.chosen = "balanced", balanced
+        if not len(held.pool):
+            return
+        groups = _groups(prompts, held.pool)
+        own, own_error = _worst_group(held.predictions == held.pool.labels, groups)
+        self.worst_groups["balanced"] = best = own
+        for name, rival, predictions in _rivals(prompts, balanced, held):
+            worst, error = _worst_group(predictions == held.pool.labels, groups)
+            self.worst_groups[name] = worst
+            if worst > max(best, own + REQUIRED_LEAD * (own_error**2 + error**2) ** 0.5):
+                self.choice, self.chosen, best = name, rival, worst
+        if isinstance(self.chosen, Dat):
+            labelled = pool[pool.labels != UNKNOWN]
+            labelled = replace(labelled, attributes=completed_attributes(prompts, labelled))
+            self.chosen.fit(prompts, labelled)
+
+
+def _rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Candidate]:
+    unsupervised = {  # these read no class, so every row is held out
+        "label_free": balanced.prior,
+        "zero_shot": ZeroShot().fit(prompts, held.pool),
+        "group_prompts": GroupPrompts().fit(prompts, held.pool),
+    }
+    for name, method in unsupervised.items():
+        yield name, method, method.score(Queries(held.pool.embeddings)).argmax(1)
+    if len(held.pool.labels.unique()) == len(prompts.task.classes):
+        yield from _dat_rivals(prompts, held, balanced)
+
+
+def _dat_rivals(prompts: Prompts, held: HeldOut, balanced: Balanced) -> Iterator[Candidate]:
+    predictions = torch.empty(len(LAMBDAS), len(held.pool), dtype=torch.int64)
+    for fold in held.folds.unique():
+        inside = held.folds == fold
+        rest, embeddings = held.pool[~inside], held.pool.embeddings[inside]
+        members = rows_by_group(prompts.task, rest.labels, rest.attributes)
+        if max(map(len, members)) < MIN_REFERENCES:
+            return
+        dat = Dat().fit_groups(prompts, rest, members)
+        density = dat.density(embeddings)
+        for index, lambda_ in enumerate(LAMBDAS):
+            group_scores = dat.variant(lambda_=lambda_).group_scores(embeddings, density)
+            predictions[index, inside] = dat.class_scores(embeddings, group_scores).argmax(1)
+    for lambda_, predicted in zip(LAMBDAS, predictions, strict=True):
+        yield f"dat with lambda {lambda_:g}", Dat(lambda_=lambda_, pool=balanced.pool), predicted
+
+
+def _groups(prompts: Prompts, pool: Pool) -> Tensor:
+    if prompts.task.worst_over == "attributes":
+        return pool.attributes
+    return pool.labels * max(len(prompts.task.attributes), 1) + pool.attributes
+
+
+def _worst_group(correct: Tensor, groups: Tensor) -> tuple[float, float]:
+    """The lowest group accuracy, shrunk towards the mean, and its standard error."""
+    _, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
+    hits = groups.bincount(correct.float())
+    accuracies = (hits + IMAGINED_ROWS * (hits / sizes).mean()) / (sizes + IMAGINED_ROWS)
+    worst, group = accuracies.min(0)
+    return float(worst), float((worst * (1 - worst) / sizes[group]).sqrt())

@@ -1,0 +1,79 @@
+"""A linear model of embeddings: a class's effect, plus an attribute's, plus shared noise."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Effects:
+    classes: Tensor  # [C, D], each class's mean if all attributes were equally common in it
+    attributes: Tensor  # [M, D], summing to zero
+    noise: Tensor  # [D, D] covariance
+    spread: Tensor  # the variance of an average coordinate
+
+    def discriminant(self, shrinkage: float, suppression: float) -> tuple[Tensor, Tensor]:
+        """Weight [D, C] and bias [C] of the classes' log likelihoods.
+
+        `suppression` counts the attributes' effects as noise, so that no class leans on them.
+        """
+        noise = self.noise.addmm(self.attributes.T, self.attributes, alpha=suppression)
+        return linear_discriminant(self.classes, noise, shrinkage * self.spread)
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Weighted sums over centred rows. They add up, so a pool can be read in pieces."""
+
+    overlap: Tensor  # [C, M], the weight of each group
+    totals: Tensor  # [C + M, D], the sum of each class, then of each attribute
+    scatter: Tensor  # [D, D]
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+
+    def effects(self, class_ridge: float, attribute_ridge: float) -> Effects:
+        """Fitted jointly, so that an attribute that goes with a class is not credited to it.
+
+        A ridge is the weight of imagined rows at the centre.
+        """
+        count = len(self.overlap)
+        weights = [self.overlap.sum(1) + class_ridge, self.overlap.sum(0) + attribute_ridge]
+        gram = torch.diag(torch.cat(weights))
+        gram[:count, count:], gram[count:, :count] = self.overlap, self.overlap.T
+        effects = torch.linalg.solve(gram.double(), self.totals.double()).float()
+        mass = self.overlap.sum()
+        noise = self.scatter.addmm(self.totals.T, effects, alpha=-1) / mass
+        spread = (self.scatter.diagonal().mean() / mass).clamp_min(1e-8)
+        common = effects[count:].mean(0)
+        return Effects(effects[:count] + common, effects[count:] - common, noise, spread)
+
+
+class SoftModel:
+    """The model for one set of images whose classes and attributes are guesses that change."""
+
+    PRIOR_COUNT = 2
+
+    def __init__(self, embeddings: Tensor) -> None:
+        self.centre = embeddings.mean(0)
+        self.points = embeddings - self.centre
+        self.scatter = self.points.T @ self.points
+        # The fewer images per dimension, the less their covariance can be trusted.
+        self.doubt = 1 + embeddings.shape[1] / len(embeddings)
+
+    def effects(self, classes: Tensor, attributes: Tensor) -> Effects:
+        """From each row's probabilities, [N, C] and [N, M]."""
+        totals = torch.cat([classes, attributes], 1).T @ self.points
+        moments = Moments(classes.T @ attributes, totals, self.scatter)
+        return moments.effects(self.PRIOR_COUNT, self.PRIOR_COUNT)
+
+
+def linear_discriminant(
+    means: Tensor, noise: Tensor, floor: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    """Weight [D, K] and bias [K] of the log likelihoods of Gaussians with one covariance."""
+    covariance = noise.clone()
+    covariance.diagonal().add_(floor)
+    weight = torch.cholesky_solve(means.T, torch.linalg.cholesky(covariance))
+    return weight, -(means.T * weight).sum(0) / 2

@@ -1,0 +1,43 @@
+"""RoboShot: remove harmful directions from each image, amplify helpful ones, then zero-shot."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lightning_clip.config.methods import Pairs, RoboShotSettings
+from lightning_clip.methods.base import Method, Pool, Queries
+from lightning_clip.methods.groups import need_attributes
+from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.subspaces import orthonormal, without
+from lightning_clip.task import Task
+
+
+@dataclass
+class RoboShot(RoboShotSettings, Method):
+    def check(self, task: Task) -> None:
+        if not (self.harmful or self.helpful):
+            need_attributes("roboshot", task)
+
+    def fit(self, prompts: Prompts, pool: Pool) -> Self:
+        self.classes = prompts.classes  # [C, D]
+        if self.harmful or not prompts.task.attributes:
+            self.removed = _directions(prompts, self.harmful)  # [K, D]
+        else:
+            self.removed = orthonormal(prompts.attributes[1:] - prompts.attributes[0])
+        self.amplified = _directions(prompts, self.helpful)
+        return self
+
+    def score(self, queries: Queries) -> Tensor:
+        # Steps along orthonormal directions commute, and one normalisation does for all.
+        cleaned = without(queries.embeddings, self.removed)
+        boosted = cleaned + cleaned @ self.amplified.T @ self.amplified
+        return normalize(boosted, dim=1) @ self.classes.T
+
+
+def _directions(prompts: Prompts, pairs: Pairs) -> Tensor:
+    if not pairs:
+        return prompts.classes[:0].clone()
+    embeddings = prompts.embed([text for pair in pairs for text in pair])
+    return orthonormal(embeddings[::2] - embeddings[1::2])

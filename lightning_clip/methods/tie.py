@@ -1,0 +1,49 @@
+"""TIE: move each image back along its attribute's prompt, then classify zero-shot."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from torch import Tensor
+
+from lightning_clip.config.methods import TrainPoolSettings
+from lightning_clip.errors import UserError
+from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.groups import need_attributes, need_images
+from lightning_clip.methods.prompts import Prompts
+from lightning_clip.task import Task
+
+
+@dataclass
+class Tie(TrainPoolSettings, Method):
+    name: ClassVar[str] = "tie"
+    uses: ClassVar[frozenset[Input]] = frozenset({"attribute", "test attribute"})
+
+    def check(self, task: Task) -> None:
+        need_attributes(self.name, task)
+
+    def fit(self, prompts: Prompts, pool: Pool) -> Self:
+        need_images(self.name, self, pool)
+        self.classes, self.attributes = prompts.classes, prompts.attributes  # [C, D], [M, D]
+        attributes = self.attributes_of(pool)
+        known = attributes != UNKNOWN
+        if not known.any():
+            raise UserError(
+                f"tie needs attribute labels, and no image in {' or '.join(self.pool)} has one. "
+                "Use tie_star, which infers them."
+            )
+        cosines = (pool.embeddings @ self.attributes.T)[known, attributes[known]]
+        totals = attributes[known].bincount(cosines, minlength=len(self.attributes))
+        counts = attributes[known].bincount(minlength=len(self.attributes))
+        self.shifts = totals / counts.clamp_min(1)  # [M]; 0 for an attribute with no image
+        return self
+
+    def attributes_of(self, images: Pool | Queries) -> Tensor:
+        if images.attributes is None:
+            raise UserError("tie needs each image's true attribute. Use tie_star without them.")
+        return images.attributes
+
+    def score(self, queries: Queries) -> Tensor:
+        attributes = self.attributes_of(queries)
+        shifts = self.shifts[attributes] * (attributes != UNKNOWN)  # a blank stays where it is
+        moved = queries.embeddings - shifts[:, None] * self.attributes[attributes]
+        return moved @ self.classes.T

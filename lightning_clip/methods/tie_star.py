@@ -1,0 +1,18 @@
+"""TIE without attribute labels: zero-shot CLIP reads them off, in the pool and in the queries."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from lightning_clip.methods.base import Input, Pool, Queries
+from lightning_clip.methods.tie import Tie
+
+
+@dataclass
+class TieStar(Tie):
+    name: ClassVar[str] = "tie_star"
+    uses: ClassVar[frozenset[Input]] = frozenset()
+
+    def attributes_of(self, images: Pool | Queries) -> Tensor:
+        return (images.embeddings @ self.attributes.T).argmax(1)

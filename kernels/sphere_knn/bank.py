@@ -1,8 +1,8 @@
 """References as the backends read them: mapped, and stacked by similar size."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -10,36 +10,42 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .geometry import log_map, unit_rows
-from .options import Metric
+from .rules import Metric
 
-_FIT_ELEMENTS = 2**19  # float64 values mapped at a time
+_MAP_ELEMENTS = 2**19  # float64 values mapped at a time
+
+
+class PerGroup:
+    """A dataclass whose tensors all have one entry per group."""
+
+    def __getitem__(self, groups: slice) -> Self:
+        return self._apply(lambda tensor: tensor[groups])
+
+    def to(self, device: torch.device) -> Self:
+        return self._apply(lambda tensor: tensor.to(device))
+
+    def _apply(self, change: Callable[[Tensor], Tensor]) -> Self:
+        parts = vars(self).values()
+        return type(self)(*(change(part) if torch.is_tensor(part) else part for part in parts))
 
 
 @dataclass(frozen=True, eq=False)
-class Bank:
-    """G groups padded to a common size n, at most twice their own."""
+class Bank(PerGroup):
+    """G groups padded to a common width n, less than twice their own size."""
 
+    metric: Metric
     groups: Tensor  # [G] positions in the caller's list
     sizes: Tensor  # [G]
+    means: Tensor  # [G, d] unit; zero for the chord metric
     points: Tensor  # [G, n, d] tangent vectors, or unit rows for the chord metric; padding is 0
-    sq_norms: Tensor  # [G, n]; padding is inf, which puts it infinitely far from every query
-    means: Tensor | None  # [G, d] unit; None for the chord metric
+    sq_norms: Tensor  # [G, n]; padding is inf, which puts it last for every query
 
     @property
     def width(self) -> int:
         return self.points.shape[1]
 
     def __len__(self) -> int:
-        return len(self.groups)
-
-    def __getitem__(self, groups: slice) -> Self:
-        return type(self)(*(None if part is None else part[groups] for part in self._parts()))
-
-    def to(self, device: torch.device | str) -> Self:
-        return type(self)(*(None if part is None else part.to(device) for part in self._parts()))  # type: ignore[arg-type]
-
-    def _parts(self) -> list:
-        return [getattr(self, field.name) for field in fields(self)]
+        return self.points.shape[0]
 
 
 def spans(total: int, step: int) -> Iterator[slice]:
@@ -55,52 +61,63 @@ def float64_device(device: torch.device) -> torch.device:
 
 def build_banks(references: Sequence[Tensor], metric: Metric) -> list[Bank]:
     """One bank for each power of two that the group sizes round up to."""
-    by_width = defaultdict(list)
+    by_power = defaultdict(list)
     for group, rows in enumerate(references):
-        by_width[(len(rows) - 1).bit_length()].append(group)
-    return [_build_bank(references, groups, metric) for groups in by_width.values()]
+        by_power[(len(rows) - 1).bit_length()].append(group)
+    return [_build_bank(references, groups, metric) for groups in by_power.values()]
 
 
 def _build_bank(references: Sequence[Tensor], groups: list[int], metric: Metric) -> Bank:
-    device = references[0].device
+    home = references[0].device
+    device = float64_device(home)
     members = [references[group].detach().to(device, torch.float32) for group in groups]
-    points = pad_sequence(members, batch_first=True).to(float64_device(device))
+    points = pad_sequence(members, batch_first=True)
     count, width, dim = points.shape
-    sizes = torch.tensor([len(rows) for rows in members], device=points.device)
-    real = torch.arange(width, device=points.device) < sizes[:, None]  # [G, n]
-    _check_rows(points, real, groups)
+    sizes = torch.tensor([len(rows) for rows in members], device=device)
+    positions = torch.tensor(groups, device=device)
+    means, sq_norms = points.new_zeros(count, dim), points.new_ones(count, width)
+    bank = Bank(metric, positions, sizes, means, points, sq_norms)
 
-    means = points.new_empty(count, dim) if metric == "tangent" else None
-    sq_norms = points.new_empty(count, width)
-    for some in spans(count, _FIT_ELEMENTS // (width * dim)):
-        mapped = unit_rows(points[some].double()).nan_to_num_(0.0)
-        if means is not None:
-            mean = _mean_direction(mapped, groups[some])
-            mapped, _ = log_map(mapped, mean[:, None])
-            means[some] = mean
-        points[some] = mapped
-        sq_norms[some] = mapped.square().sum(-1)
+    real = torch.arange(width, device=device) < sizes[:, None]  # [G, n]
+    _reject_broken_rows(bank, real)
+    for some in spans(count, _MAP_ELEMENTS // (width * dim)):
+        _map_in_place(bank[some])
     sq_norms.masked_fill_(~real, torch.inf)
-    return Bank(torch.tensor(groups), sizes, points, sq_norms, means).to(device)
+    return bank.to(home)
 
 
-def _check_rows(points: Tensor, real: Tensor, groups: list[int]) -> None:
-    peak = torch.maximum(points.amax(-1), -points.amin(-1))
+def _reject_broken_rows(bank: Bank, real: Tensor) -> None:
+    peak = torch.maximum(bank.points.amax(2), -bank.points.amin(2))
     broken = real & ~(peak.isfinite() & (peak > 0))
     if broken.any():
         group, row = broken.nonzero()[0].tolist()
         raise ValueError(
-            f"references[{groups[group]}] row {row} is zero or not finite, so it has no "
+            f"Row {row} of references[{bank.groups[group]}] is zero or not finite, so it has no "
             "direction. Remove it."
         )
 
 
-def _mean_direction(units: Tensor, groups: list[int]) -> Tensor:
-    total = units.sum(1)  # [G, d]
-    length = torch.linalg.vector_norm(total, dim=-1, keepdim=True)
-    if length.min() < 1e-6:
+def _map_in_place(bank: Bank) -> None:
+    """Turn raw rows into unit rows or tangent vectors, working in float64."""
+    pieces = list(spans(bank.width, _MAP_ELEMENTS // bank.means.shape[1]))
+
+    def units(rows: slice) -> Tensor:
+        return unit_rows(bank.points[:, rows].double()).nan_to_num_(0.0)  # padding stays zero
+
+    if bank.metric == "chord":
+        for rows in pieces:
+            bank.points[:, rows] = units(rows)
+        return
+
+    totals = torch.stack([units(rows).sum(1) for rows in pieces]).sum(0)  # [G, d]
+    lengths = torch.linalg.vector_norm(totals, dim=1)
+    if lengths.min() < 1e-6:
         raise ValueError(
-            f"The rows of references[{groups[int(length.argmin())]}] cancel out, so the group "
-            "has no mean to take a tangent space at. Use metric='chord'."
+            f"The rows of references[{bank.groups[lengths.argmin()]}] cancel out, so there is no "
+            "mean to take a tangent space at. Use metric='chord'."
         )
-    return total / length
+    means = totals / lengths[:, None]
+    bank.means.copy_(means)
+    for rows in pieces:
+        bank.points[:, rows], angles = log_map(units(rows), means[:, None])
+        bank.sq_norms[:, rows] = angles.square()

@@ -1,31 +1,28 @@
 """Density estimators, from the distances to a point's nearest references."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
 
-from .bank import Bank, float64_device, spans
-from .options import MIN_KDIST, Estimator
+from .bank import Bank, PerGroup, float64_device, spans
+from .rules import MIN_KDIST, Estimator
 
-_FIT_ELEMENTS = 2**22  # float64 distances held at a time
+_FIT_ELEMENTS = 2**22  # float64 values held at a time
 
 
 @dataclass(frozen=True, eq=False)
-class Density:
+class Density(PerGroup):
     """What one estimator, at one k, needs to know about the references of a bank."""
 
     estimator: Estimator
+    max_k: int
     k: Tensor  # [G] neighbours that count: min(k, size - 1)
     kdist: Tensor  # [G, n] each reference's own k-distance
     weight: Tensor  # [G, n] 1 / kdist for SLOF, local reachability density for LOF
 
-    def __getitem__(self, groups: slice) -> Self:
-        return type(self)(self.estimator, self.k[groups], self.kdist[groups], self.weight[groups])
-
     def score(self, distances: Tensor, indices: Tensor) -> Tensor:
-        """[N, G] scores from neighbours [N, G, K] listed nearest first, K >= k."""
+        """[N, G] scores from at least `max_k` neighbours [N, G, K], listed nearest first."""
         if self.estimator == "knn":
             return _kth(distances, self.k)
         weight = _mean_of_first(_look_up(self.weight, indices), self.k)
@@ -34,44 +31,44 @@ class Density:
         return weight * _mean_reach(distances, indices, self.kdist, self.k)
 
 
-def fit_density(
-    bank: Bank, estimator: Estimator, k: int, own: tuple[Tensor, Tensor] | None
-) -> Density:
-    """`own` is `own_neighbors` at this k or a larger one. The k-NN distance needs none."""
+def fit_density(bank: Bank, estimator: Estimator, k: int) -> Density:
+    """Measure each reference against its own group, in float64. Groups need two references."""
+    kdist, weight = torch.ones_like(bank.sq_norms), torch.ones_like(bank.sq_norms)
     counts = (bank.sizes - 1).clamp_max(k)
-    if own is None:
-        unused = torch.ones_like(bank.sq_norms)
-        return Density(estimator, counts, unused, unused)
-    distances, indices = own
-    own_counts = counts.to(distances.device)
-    kdist = _kth(distances, own_counts).T  # [G, n]
-    spread = kdist if estimator == "slof" else _mean_reach(distances, indices, kdist, own_counts).T
-    tables = (table.float().contiguous().to(counts.device) for table in (kdist, 1 / spread))
-    return Density(estimator, counts, *tables)
+    density = Density(estimator, min(k, bank.width - 1), counts, kdist, weight)
+    if estimator == "knn":  # it reads neither table, so skip the n^2 work
+        return density
 
-
-def own_neighbors(bank: Bank, k: int) -> tuple[Tensor, Tensor]:
-    """Each reference's nearest others in its group: float64 distances and indices, [n, G, K]."""
-    count, width, dim = bank.points.shape
+    _, width, dim = bank.points.shape
     device = float64_device(bank.points.device)
-    shape = (count, width, min(k, width - 1))
-    squares = torch.empty(shape, dtype=torch.float64, device=device)
-    indices = torch.empty(shape, dtype=torch.int64, device=device)
-    for groups in spans(count, _FIT_ELEMENTS // (width * max(width, dim))):
-        points = bank.points[groups].to(device).double()
-        sq_norms = points.square().sum(-1)
-        columns = sq_norms.masked_fill(bank.sq_norms[groups].isinf().to(device), torch.inf)
-        for rows in spans(width, max(_FIT_ELEMENTS // width, 128)):
-            block = torch.baddbmm(columns[:, None], points[:, rows], points.mT, alpha=-2)
-            block.diagonal(rows.start, 1, 2).fill_(torch.inf)  # by index: a duplicate does count
-            nearest, indices[groups, rows] = block.topk(shape[2], largest=False)
-            squares[groups, rows] = nearest + sq_norms[:, rows, None]
-    return squares.clamp_min_(0).sqrt_().transpose(0, 1), indices.transpose(0, 1)
+    for groups in spans(len(bank), _FIT_ELEMENTS // (width * max(width, dim))):
+        distances, indices = _own_neighbors(bank[groups].to(device), density.max_k)
+        own_k = counts[groups].to(device)
+        own_kdist = _kth(distances, own_k).T  # [G, n]
+        spread = _mean_reach(distances, indices, own_kdist, own_k).T
+        kdist[groups] = own_kdist.float()
+        weight[groups] = (spread if estimator == "lof" else own_kdist).reciprocal().float()
+    return density
+
+
+def _own_neighbors(bank: Bank, k: int) -> tuple[Tensor, Tensor]:
+    """Distances and indices [n, G, k] of each reference's nearest others."""
+    points = bank.points.double()
+    # Recomputed for the extra digits, except for zero vectors: padding, or a mean's antipode.
+    sq_norms = torch.linalg.vector_norm(points, dim=2).square_()
+    sq_norms = sq_norms.where(sq_norms > 0, bank.sq_norms)
+    squares = points.new_empty(len(bank), bank.width, k)
+    indices = torch.empty_like(squares, dtype=torch.int64)
+    for rows in spans(bank.width, max(_FIT_ELEMENTS // bank.width, 256)):
+        block = torch.baddbmm(sq_norms[:, None], points[:, rows], points.mT, alpha=-2)
+        block.diagonal(rows.start, 1, 2).fill_(torch.inf)  # by index, so that a duplicate counts
+        squares[:, rows], indices[:, rows] = block.topk(k, largest=False)
+    distances = squares.add_(sq_norms[..., None]).clamp_min_(0).sqrt_()
+    return distances.transpose(0, 1), indices.transpose(0, 1)
 
 
 def _kth(distances: Tensor, k: Tensor) -> Tensor:
-    last = (k - 1)[:, None].expand(len(distances), -1, 1)
-    return distances.gather(2, last).squeeze(2).clamp_min(MIN_KDIST)
+    return _entry(distances, k).clamp_min(MIN_KDIST)
 
 
 def _mean_reach(distances: Tensor, indices: Tensor, kdist: Tensor, k: Tensor) -> Tensor:
@@ -83,5 +80,9 @@ def _look_up(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def _mean_of_first(values: Tensor, k: Tensor) -> Tensor:
-    counted = torch.arange(values.shape[2], device=k.device) < k[:, None]  # [G, K]
-    return values.where(counted, 0).sum(2) / k
+    return _entry(values.cumsum(2), k) / k
+
+
+def _entry(values: Tensor, k: Tensor) -> Tensor:
+    """values[:, g, k[g] - 1] for every group g."""
+    return values.gather(2, (k - 1)[:, None].expand(len(values), -1, 1)).squeeze(2)

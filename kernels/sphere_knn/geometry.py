@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .options import ANTIPODE_SINE
+from .rules import ANTIPODE_SINE
 
 
 def unit_rows(rows: Tensor) -> Tensor:

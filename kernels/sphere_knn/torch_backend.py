@@ -1,14 +1,18 @@
 """The portable backend: one matrix product per block of queries and groups.
 
-With c = <q, mean>, theta = acos c and s = theta / sin theta, a query's log map is
-s (q - c mean). References v are orthogonal to the mean, so
+With c = <q, mean>, theta = acos c and s = theta / sin theta, a query's log map is s (q - c mean).
+References v are orthogonal to the mean, so
 
     |log q - v|^2 = theta^2 + |v|^2 - 2 s <q, v>
 
-and no query has to be mapped.
+and no query has to be mapped. The chord metric is the same expression with theta = s = 1.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,45 +20,112 @@ from torch import Tensor
 from .bank import Bank, spans
 from .estimators import Density
 from .geometry import log_map, unit_rows
-from .options import FAR_COSINE
+from .rules import FAR_COSINE, MAX_LENGTH, MIN_LENGTH
+from .selection import smallest_squares, sorts_keys
+
+# Distances held at a time: by each sorting thread, by a CPU otherwise, and by an accelerator.
+_THREAD_BLOCK, _CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**22, 2**26
+_MIN_ROWS = 256  # a product with fewer rows is bound by reading the references
 
 
 def score(queries: Tensor, bank: Bank, density: Density) -> Tensor:
     """[N, G] scores."""
     scores = bank.sq_norms.new_empty(len(queries), len(bank))
-    for rows, groups, distances, indices in _search(queries, bank, int(density.k.max())):
-        scores[rows, groups] = density[groups].score(distances, indices)
+
+    def fill(rows: slice, groups: slice) -> None:
+        found = _search(queries[rows], bank[groups], density.max_k)
+        scores[rows, groups] = density[groups].score(*found)
+
+    _for_each_block(fill, len(queries), bank)
     return scores
 
 
 def neighbors(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
-    """Distances and indices [N, G, k], nearest first; k is at most the bank's width."""
+    """Distances and indices [N, G, k], nearest first. Entries past a group's size mean nothing."""
     distances = bank.sq_norms.new_empty(len(queries), len(bank), k)
     indices = torch.empty_like(distances, dtype=torch.int64)
-    for rows, groups, *found in _search(queries, bank, k):
-        distances[rows, groups], indices[rows, groups] = found
+
+    def fill(rows: slice, groups: slice) -> None:
+        distances[rows, groups], indices[rows, groups] = _search(queries[rows], bank[groups], k)
+
+    _for_each_block(fill, len(queries), bank)
     return distances, indices
 
 
-def _search(queries: Tensor, bank: Bank, k: int) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-    for rows in spans(len(queries), 512):
-        units = unit_rows(queries[rows].float())
-        for groups in spans(len(bank), 2048 // bank.width):
-            squares, indices = _squared_distances(units, bank[groups]).topk(k, largest=False)
-            yield rows, groups, squares.clamp_min_(0).sqrt_(), indices
+def _search(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
+    queries, lengths = _with_lengths(queries.float())
+    dots = (queries @ bank.points.flatten(0, 1).T).unflatten(1, (len(bank), -1))  # [N, G, n]
+    if bank.metric == "chord":
+        angles, stretch = torch.ones_like(lengths), 1 / lengths
+    else:
+        cosines = ((bank.means @ queries.T).T / lengths).clamp_(-1, 1)  # [N, G]
+        angles = cosines.acos()
+        stretch = 1 / (torch.sinc(angles / torch.pi) * lengths)
+        far = cosines < FAR_COSINE
+        for group in far.any(0).nonzero().flatten().tolist():
+            rows = far[:, group]
+            tangents, angles[rows, group] = log_map(unit_rows(queries[rows]), bank.means[group])
+            dots[rows, group], stretch[rows, group] = tangents @ bank.points[group].T, 1
+
+    partial = torch.addcmul(bank.sq_norms, dots, -2 * stretch[..., None], out=dots)
+    squares, indices = smallest_squares(partial, angles.square_()[..., None], k)
+    return squares.sqrt_().add_(0 * lengths[..., None]), indices  # a broken row's length is NaN
 
 
-def _squared_distances(units: Tensor, bank: Bank) -> Tensor:
-    dots = (units @ bank.points.flatten(0, 1).T).unflatten(1, (len(bank), -1))  # [N, G, n]
-    if bank.means is None:
-        return torch.add(bank.sq_norms + 1, dots, alpha=-2, out=dots)
-    cosine = (units @ bank.means.T).clamp_(-1, 1)
-    angle = cosine.acos()
-    stretch = 1 / torch.sinc(angle / torch.pi)
-    for group in (cosine < FAR_COSINE).any(0).nonzero().flatten().tolist():
-        far = cosine[:, group] < FAR_COSINE
-        tangents, angle[far, group] = log_map(units[far], bank.means[group])
-        dots[far, group] = tangents @ bank.points[group].T
-        stretch[far, group] = 1
-    torch.addcmul(bank.sq_norms, dots, stretch[..., None], value=-2, out=dots)
-    return dots.add_(angle.square_()[..., None])
+def _with_lengths(queries: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries of a harmless scale, and their lengths [N, 1]. Cheaper than normalising them all."""
+    lengths = torch.linalg.vector_norm(queries, dim=1, keepdim=True)
+    usable = (lengths >= MIN_LENGTH) & (lengths <= MAX_LENGTH)
+    if usable.all():
+        return queries, lengths
+    queries = queries.where(usable, unit_rows(queries))
+    return queries, torch.linalg.vector_norm(queries, dim=1, keepdim=True)
+
+
+def _for_each_block(fill: Callable[[slice, slice], None], count: int, bank: Bank) -> None:
+    """Call `fill(rows, groups)` on blocks that together cover `count` queries and the bank."""
+    device = bank.points.device
+    sorting = sorts_keys(device, bank.width)
+    size = _THREAD_BLOCK if sorting else _CPU_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
+    rows = max(size // max(bank.points.shape[1:]), _MIN_ROWS)
+    groups = size // (max(min(rows, count), 1) * bank.width)
+    blocks = list(product(spans(count, rows), spans(len(bank), groups)))
+
+    def run(block: tuple[slice, slice]) -> None:
+        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+            fill(*block)
+
+    threads = torch.get_num_threads()
+    with _true_float32():
+        if sorting and 1 < threads <= len(blocks):
+            with _single_threaded_workers(threads) as workers:
+                list(workers.map(run, blocks))
+        else:
+            for block in blocks:
+                run(block)
+
+
+@contextmanager
+def _single_threaded_workers(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """A block per core keeps every core busy during the sort, and the block in its cache."""
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(threads)  # the workers also changed the default for new threads
+
+
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """Suspend `set_float32_matmul_precision`: TF32 and bfloat16 products change neighbours."""
+    libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    reduced = [
+        (lib, lib.fp32_precision) for lib in libraries if lib.fp32_precision in ("tf32", "bf16")
+    ]
+    for library, _ in reduced:
+        library.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for library, precision in reduced:
+            library.fp32_precision = precision

@@ -1,0 +1,54 @@
+"""The index's two searches as custom operators, which `torch.compile` keeps whole in its graph.
+
+An operator names its index by `id`. Fitting on first use and the choice of backend then stay
+out of the trace, where a compiler would break on them or fold the float16 split away.
+"""
+
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .index import DensityIndex
+
+INDEXES: WeakValueDictionary[int, "DensityIndex"] = WeakValueDictionary()
+
+# Not `torch.library.custom_op`, whose first call spends seconds importing torch._dynamo.
+_library = torch.library.Library("sphere_knn", "DEF")
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # the host reads back which rows need the literal log map
+_library.define(
+    "score(Tensor queries, int index, int groups, str estimator, str backend, str mode) -> Tensor",
+    tags=_TAGS,
+)
+_library.define(
+    "neighbors(Tensor queries, int index, int groups, int k, str backend, str mode)"
+    " -> (Tensor, Tensor)",
+    tags=_TAGS,
+)
+
+
+def _empty_scores(queries: Tensor, index: int, groups: int, *options: str) -> Tensor:
+    return queries.new_empty(queries.shape[0], groups, dtype=torch.float32)
+
+
+def _empty_neighbors(
+    queries: Tensor, index: int, groups: int, k: int, *options: str
+) -> tuple[Tensor, Tensor]:
+    distances = queries.new_empty(queries.shape[0], groups, k, dtype=torch.float32)
+    return distances, torch.empty_like(distances, dtype=torch.int64)
+
+
+_library.impl(
+    "score",
+    lambda queries, index, groups, *options: INDEXES[index]._score(queries, *options),
+    "CompositeExplicitAutograd",
+)
+_library.impl(
+    "neighbors",
+    lambda queries, index, groups, k, *options: INDEXES[index]._neighbors(queries, *options),
+    "CompositeExplicitAutograd",
+)
+torch.library.register_fake("sphere_knn::score", _empty_scores, lib=_library)
+torch.library.register_fake("sphere_knn::neighbors", _empty_neighbors, lib=_library)

@@ -8,11 +8,11 @@ from lightning_clip.analysis.groups import Groups, ratio
 
 
 def margins(scores: Tensor) -> Tensor:
-    """[N, C]: each class's score minus the best other's. Unlike scores, it ranks images."""
+    """[N, C] -> [C, N]: each class's score minus the best other's, by which images are ranked."""
     scores = scores.nan_to_num()
     best, classes = scores.max(1, keepdim=True)
-    second = scores.scatter(1, classes, -torch.inf).amax(1, keepdim=True)
-    return (scores - best).scatter_(1, classes, best - second)
+    second = scores.scatter_(1, classes, -torch.inf).amax(1, keepdim=True)
+    return scores.sub_(best).scatter_(1, classes, best - second).T.contiguous()
 
 
 def confusion(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
@@ -37,11 +37,12 @@ def detail(
     }
     if groups.layout.over == "classes":
         return by_class, by_class
-    strata = [groups.attributes == attribute for attribute in range(counts.shape[1])]
+    strata = [np.flatnonzero(groups.attributes == a) for a in range(counts.shape[1])]
+    areas = [_aurocs(margin.take(rows, 1), groups.labels[rows]) for rows in strata]
     by_cell = {
         "precision": ratio(hits, predicted),
         "recall": ratio(hits, counts),
-        "auroc": np.column_stack([_aurocs(margin[rows], groups.labels[rows]) for rows in strata]),
+        "auroc": np.column_stack(areas),
     }
     total = groups.layout.total
     by_group = {k: ratio(total(np.nan_to_num(v)), total(~np.isnan(v))) for k, v in by_cell.items()}
@@ -50,11 +51,9 @@ def detail(
 
 def _aurocs(margin: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """[C], each class against the rest, from the rank sum of its images; ties count half."""
-    areas = np.full(margin.shape[1], np.nan)
+    areas = np.full(len(margin), np.nan)
     for label in np.unique(labels):
-        column = margin[:, label].copy()
-        own = column[labels == label]
-        column.sort()
+        column, own = np.sort(margin[label]), margin[label][labels == label]
         beaten = (column.searchsorted(own, "left") + column.searchsorted(own, "right")).sum() / 2
         areas[label] = ratio(beaten - len(own) ** 2 / 2, len(own) * (len(column) - len(own)))
     return areas

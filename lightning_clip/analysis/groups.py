@@ -56,7 +56,8 @@ class Layout:
 
         A class that has no other images is ranked by them, so that it cannot hide.
         """
-        label, attribute = np.indices(cell_counts.shape)
+        cells = np.arange(cell_counts.size).reshape(cell_counts.shape)
+        label, attribute = np.divmod(cells, cell_counts.shape[1])
         known = cell_counts[:, :-1]
         if not known.any():
             return cls("classes", label, cell_counts.sum(1) > 0)
@@ -64,7 +65,7 @@ class Layout:
             return cls("attributes", attribute, np.append(known.sum(0) > 0, False))
         ranked = cell_counts > 0
         ranked[:, -1] &= ~known.any(1)
-        return cls("groups", label * cell_counts.shape[1] + attribute, ranked.ravel())
+        return cls("groups", cells, ranked.ravel())
 
     def total(self, cells: np.ndarray) -> np.ndarray:
         """[C, M + 1] -> [G]"""

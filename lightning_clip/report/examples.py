@@ -8,7 +8,7 @@ import torch
 from lightning_clip.analysis.breakdown import Json
 from lightning_clip.analysis.groups import Groups
 from lightning_clip.encoded import Run
-from lightning_clip.report.wording import lowest_groups, most_predicted
+from lightning_clip.report.wording import challengers, lowest_groups, most_predicted
 
 PER_STRIP = 6
 GROUP_STRIPS = 8
@@ -62,10 +62,8 @@ class Examples:
 
     def changes(self) -> dict[str, list[Strip]]:
         """What the best methods fixed and broke, compared with the baseline."""
-        methods, before = self.metrics["methods"], self._right(self.baseline)
-        others = [name for name in methods if name != self.baseline]
-        found = {}
-        for name in sorted(others, key=lambda n: -methods[n]["worst_group"])[:METHODS]:
+        before, found = self._right(self.baseline), {}
+        for name in challengers(self.metrics)[:METHODS]:
             after = self._right(name)
             found[name] = [
                 self._strip("Fixed", np.flatnonzero(after & ~before), name),

@@ -52,11 +52,7 @@ def _shortened(value: Any) -> Any:
 def _answer(metrics: Json) -> Json:
     """The method with the highest worst group, and the others that a reader should weigh."""
     methods, baseline = metrics["methods"], metrics["baseline"]
-    # A method that must be told each new image's attribute is no fix, unless there is no other.
-    others = sorted(
-        (name for name in methods if name != baseline),
-        key=lambda name: ("test attribute" in methods[name]["uses"], -methods[name]["worst_group"]),
-    )
+    others = wording.challengers(metrics)
     if not others:
         return {"best": None}
     versus = methods[others[0]]["versus"]

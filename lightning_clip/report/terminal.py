@@ -108,15 +108,18 @@ def _groups(screen: Screen, metrics: Json) -> None:
 def _audit(screen: Screen, metrics: Json) -> None:
     if metrics["audit"]:
         header = [["audit"], ["lowest group"], ["worst"], ["interval"]]
-        rows = [row for entry in metrics["audit"] for row in _audit_rows(entry)]
+        shown = [metrics["baseline"], *wording.challengers(metrics)[:1]]
+        rows = [row for entry in metrics["audit"] for row in _audit_rows(entry, shown)]
         screen.table(header, rows, words=2)
 
 
-def _audit_rows(entry: Json) -> Iterator[list[str]]:
+def _audit_rows(entry: Json, methods: list[str]) -> Iterator[list[str]]:
     yield [" x ".join(entry["columns"])]
     if not entry["methods"]:
         yield ["", f"left out: {entry['group_count']:,} groups"]
-    for name, result in entry["methods"].items():
+        return
+    for name in methods:
+        result = entry["methods"][name]
         group, others = result["worst_group_name"], len(result["worst_group_contenders"]) - 1
         group += "*" * entry["groups"][group]["small"]
         group += f" (or {others:,} more)" if others else ""

@@ -36,6 +36,10 @@ PRIVATE: dict[str, Any] = {
 """Turns off all that W&B would gather by itself: output, code, git, packages and the machine."""
 
 
+_UNREACHED: set[Path] = set()
+"""Output folders for which the server failed, so that a sweep does not wait for it in every run."""
+
+
 def check(config: Config) -> None:
     """Refuse what would fail only after the work is done. It contacts no server."""
     mode, options = _mode(config), config.wandb
@@ -103,7 +107,7 @@ def track(
     wandb = _wandb()
     run = _start(
         config,
-        mode,
+        "offline" if config.output_dir in _UNREACHED else mode,
         name=name or options.name or os.environ.get("WANDB_NAME") or config.output_dir.name,
         group=options.group or os.environ.get("WANDB_RUN_GROUP") or group,
         job_type=job,
@@ -117,8 +121,8 @@ def track(
     except wandb.Error as error:
         log.warning("W&B failed (%s). The results on disk are complete.", error)
     finally:
-        if run:
-            _finish(run, exit_code)
+        if run and not _finish(run, exit_code):
+            _UNREACHED.add(config.output_dir)
 
 
 def log_run(run: "Run", metrics: dict[str, Any]) -> None:
@@ -191,19 +195,21 @@ def _start(
         if mode == "offline":
             log.warning("W&B did not start (%s). The results on disk are complete.", cause)
             return None
+        _UNREACHED.add(config.output_dir)
         log.warning("W&B is not reachable (%s). Logging offline; `wandb sync` uploads it.", cause)
         return _start(config, "offline", values, **identity)
 
 
-def _finish(run: "wandb.Run", exit_code: int) -> None:
+def _finish(run: "wandb.Run", exit_code: int) -> bool:
     folder, url = Path(run.dir).parent, None if run.offline else run.url
     try:
         run.finish(exit_code)
     except (_wandb().Error, TimeoutError):
         log.warning("W&B did not receive everything. Upload the rest with: wandb sync %s", folder)
-    else:
-        if url:
-            log.info("W&B: %s", url)
+        return False
+    if url:
+        log.info("W&B: %s", url)
+    return True
 
 
 def _shareable(config: Config) -> dict[str, Any]:

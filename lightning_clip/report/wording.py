@@ -81,6 +81,18 @@ def tiers(methods: dict[str, Json]) -> dict[tuple[str, str], list[str]]:
     return found
 
 
+def challengers(metrics: Json) -> list[str]:
+    """All methods but the baseline, the highest worst group first.
+
+    One that must be told each new image's attribute is hardly a fix, so it comes last.
+    """
+    methods = metrics["methods"]
+    return sorted(
+        (name for name in methods if name != metrics["baseline"]),
+        key=lambda name: ("test attribute" in methods[name]["uses"], -methods[name]["worst_group"]),
+    )
+
+
 def lowest_groups(breakdown: Json, method: str, limit: int) -> list[str]:
     """All groups in their own order if they are few; if not, the method's lowest ranked ones."""
     sizes, results = breakdown["groups"], breakdown["methods"][method]["groups"]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
@@ -97,7 +98,8 @@ def _listed(images: Images) -> list[str]:
 
 
 def _unit_rows(embeddings: ArrayLike, width: int) -> Tensor:
-    rows = torch.as_tensor(embeddings).detach().to("cpu", torch.float32)
+    rows = embeddings if isinstance(embeddings, Tensor) else torch.tensor(np.asarray(embeddings))
+    rows = rows.detach().to("cpu", torch.float32)
     if rows.ndim != 2 or rows.shape[1] != width:
         raise UserError(f"The model's embeddings are [N, {width}], and these are {[*rows.shape]}.")
     lengths = rows.norm(dim=1)

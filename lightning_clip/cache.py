@@ -11,12 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lightning_clip.cache_layout import Part, part_folder
 from lightning_clip.console import log
 from lightning_clip.digests import digest_json
 from lightning_clip.errors import UserError
 from lightning_clip.files import replacing
-
-VERSION = 1
 
 Values = np.ndarray | Sequence[str]
 """Vectors [N, D], or N texts."""
@@ -29,11 +28,15 @@ def write_entry(path: Path, table: pa.Table) -> None:
         )
 
 
-def read_entry(path: Path, columns: list[str] | None = None) -> pa.Table | None:
+def read_entry(path: Path, columns: list[str]) -> pa.Table | None:
     """A cache file's table, or None if there is none. A damaged file is removed, to be rebuilt."""
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            return file.read(columns, use_threads=False)
+            table = file.read(columns, use_threads=False)
+            # Checksums cover the data, but not the footer that describes it.
+            if table.column_names != columns or len(table) != file.metadata.num_rows:
+                raise ValueError("the footer does not match the data")
+            return table
     except FileNotFoundError:
         return None
     except (PermissionError, MemoryError):
@@ -48,8 +51,8 @@ def read_entry(path: Path, columns: list[str] | None = None) -> pa.Table | None:
 class Cache:
     """The results of one computation, which `identity` must describe in full."""
 
-    def __init__(self, cache_dir: Path, kind: str, identity: Mapping[str, object]) -> None:
-        self.folder = cache_dir / kind / f"v{VERSION}" / digest_json(identity)
+    def __init__(self, cache_dir: Path, part: Part, identity: Mapping[str, object]) -> None:
+        self.folder = part_folder(cache_dir, part) / digest_json(identity)
 
     def append(self, keys: Sequence[str], values: Values) -> None:
         if isinstance(values, np.ndarray):
@@ -73,9 +76,10 @@ class Cache:
         """[N, D], float32."""
         vectors = np.empty((0, 0), np.float32)
         for positions, values in self._find_all(keys):
+            rows = values.flatten().to_numpy().reshape(len(positions), -1)
             if not vectors.size:
-                vectors = np.empty((len(keys), values.type.list_size), np.float32)
-            vectors[positions] = values.flatten().to_numpy().reshape(len(positions), -1)
+                vectors = np.empty((len(keys), rows.shape[1]), np.float32)
+            vectors[positions] = rows
         return vectors
 
     def read_texts(self, keys: Sequence[str]) -> list[str]:

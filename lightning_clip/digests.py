@@ -6,6 +6,7 @@ from pathlib import Path
 
 import xxhash
 
+from lightning_clip.cache_layout import part_folder
 from lightning_clip.files import replacing
 
 
@@ -30,7 +31,7 @@ def stamp(path: Path) -> str:
 
 def digest_file(path: Path, cache_dir: Path) -> str:
     """The hash of a large file's content, remembered while the file is unchanged."""
-    note = cache_dir / "digests" / "v1" / stamp(path.resolve())
+    note = part_folder(cache_dir, "digests") / stamp(path.resolve())
     if note.exists() and len(known := note.read_text("ascii", "ignore")) == 32:
         return known
     with path.open("rb") as file:

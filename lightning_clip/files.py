@@ -1,6 +1,7 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Writing files and folders so that a reader sees the old content or the new, never a part."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,19 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `folder` if the block succeeds."""
+    temporary = folder.with_name(f".{uuid4().hex}{PARTIAL}")
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        if not folder.exists():  # another run may have been quicker
+            temporary.rename(folder)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def check_writable(folder: Path, option: str) -> None:

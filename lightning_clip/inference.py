@@ -36,7 +36,7 @@ def classify_images(
     method = classifier.method
     if "test attribute" in method.uses:
         raise UserError(
-            f"{method_name(method)} needs the true attribute of every image, which new images lack. "
+            f"{method_name(method)} needs the true attribute of each image, which new ones lack. "
             "Use a classifier that does not, such as tie_star or balanced."
         )
     saved = classifier.config.model_dump(include={"task", "model", "blip"})
@@ -53,7 +53,7 @@ def classify_images(
 def encode_images(
     config: Config, images: Sequence[str], classifier: Classifier | None = None
 ) -> Encoded | None:
-    """With a classifier, the images get all that it needs, from the weights that it was fitted on."""
+    """With a classifier: all that it needs, from the weights that it was fitted on."""
     source = absolute(images[0]) if images else None
     with source_lock(source, config.cache_dir):
         table = load_unlabelled(list(images), config.cache_dir)
@@ -62,8 +62,8 @@ def encode_images(
     backbone = load_backbone(config.model, config.cache_dir)
     if classifier and backbone.weights != classifier.weights:
         raise UserError(
-            f"The weights of {config.model.name} ({config.model.pretrained}) are not those that the "
-            "classifier was fitted on. Point --model.name and --model.pretrained at those."
+            f"The weights of {config.model.name} ({config.model.pretrained}) are not those that "
+            "the classifier was fitted on. Point --model.name and --model.pretrained at those."
         )
     captioned = [SPLIT] if classifier and "test captions" in classifier.method.uses else []
     return encode_dataset(

@@ -8,6 +8,7 @@ from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.classifier import Classifier
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
+from lightning_clip.data.locations import public
 from lightning_clip.data.prepare import prepare
 from lightning_clip.encoded import Encoded, Run
 from lightning_clip.encoding import encode_dataset
@@ -61,7 +62,14 @@ def encode(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> 
 
 
 def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Config:
-    """The config with everything that the run filled in or chose."""
-    trainer = config.trainer.model_copy(update={"precision": hardware.precision(config.trainer)})
-    settings = config.settings | {name: method.settings() for name, method in methods.items()}
-    return config.model_copy(update={"task": data.task, "settings": settings, "trainer": trainer})
+    """The config with all that the run filled in or chose, and without the secrets in URLs."""
+    urls = config.data.model_dump(include={"root", "metadata", "url"}, exclude_none=True)
+    changes = {
+        "data": config.data.model_copy(update={name: public(url) for name, url in urls.items()}),
+        "task": data.task,
+        "settings": config.settings | {name: method.settings() for name, method in methods.items()},
+        "trainer": config.trainer.model_copy(
+            update={"precision": hardware.precision(config.trainer)}
+        ),
+    }
+    return config.model_copy(update=changes)

@@ -8,7 +8,7 @@ from lightning_clip.data.load import load_listing
 
 
 def run(config: Config, output: Path) -> None:
-    counts = export(load_listing(config), output, config.data.skip_unreadable)
+    counts = export(load_listing(config), output, config.data)
     megabytes = sum((output / name).stat().st_size for name in counts) / 1e6
     print(
         f"Packed {sum(counts.values()):,} images into {len(counts):,} shards "

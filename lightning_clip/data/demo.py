@@ -11,8 +11,9 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
+from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
-from lightning_clip.data.staging import building
+from lightning_clip.files import building
 
 SHAPES = ("circle", "triangle")
 COUNTS = {"train": (70, 20), "val": (15, 15), "test": (40, 40)}  # word agrees, disagrees
@@ -21,7 +22,7 @@ SIZE = 224
 
 def draw_demo(cache_dir: Path) -> Path:
     """A folder with the images and their metadata.csv, the same on every call."""
-    folder = cache_dir / "datasets" / "v1" / "demo"
+    folder = part_folder(cache_dir, "datasets") / "demo"
     if folder.is_dir():
         return folder
     groups = [

@@ -5,20 +5,21 @@ import tarfile
 import zlib
 from pathlib import Path
 
+from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log, progress
 from lightning_clip.data.folders import is_file
 from lightning_clip.data.known import DATASETS
 from lightning_clip.data.known.base import KnownDataset
 from lightning_clip.data.listing import name_rows
 from lightning_clip.data.locations import public
-from lightning_clip.data.staging import building
 from lightning_clip.data.transfer import fetch
 from lightning_clip.errors import UserError
+from lightning_clip.files import building
 
 
 def download(name: str, url: str | None, cache_dir: Path) -> Path:
     """The dataset's folder, which exists only once it is complete and checked."""
-    dataset, folder = DATASETS[name], cache_dir / "datasets" / "v1" / name
+    dataset, folder = DATASETS[name], part_folder(cache_dir, "datasets") / name
     if folder.is_dir():
         return folder
     url = url or dataset.url

@@ -1,35 +1,32 @@
-"""A dataset as shards that stand by themselves: each image with its labels, one folder per split."""
+"""A dataset as shards that stand alone: each image with its labels, one folder per split."""
 
 import json
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 from tqdm import tqdm
 
+from lightning_clip.config.data import DataConfig
 from lightning_clip.console import log, progress
 from lightning_clip.data.images import HOW_TO_SKIP, UnreadableImageError, name_unreadable
-from lightning_clip.data.listing import Listing
+from lightning_clip.data.listing import ROLES, Listing
 from lightning_clip.data.pack import Sample, image_member, write_shards
 from lightning_clip.data.sidecars import PACK_FILE, PACK_VERSION, Pack
 from lightning_clip.errors import UserError
-from lightning_clip.files import PARTIAL
+from lightning_clip.files import building
 
 
-def export(listing: Listing, output: Path, skip_unreadable: bool) -> dict[str, int]:
+def export(listing: Listing, output: Path, data: DataConfig) -> dict[str, int]:
     """Make the folder `output`, whole or not at all. Returns the images in each shard."""
     if "_path" not in listing.table:
         raise UserError(f"{listing.source} is in shards already. Use it as data.root.")
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"{output} exists and is not empty. Remove it, or choose another --output.")
-    output = output.resolve()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(PARTIAL, ".", output.parent) as scratch:
-        staged = Path(scratch, "shards")
+    with building(output.resolve()) as staged:
         counts, faults = _write_splits(listing, staged)
-        if faults and not (skip_unreadable and counts):
+        if faults and not (data.skip_unreadable and counts):
             raise UserError(f"{name_unreadable(faults)} {HOW_TO_SKIP}")
         if faults:
             log.warning("%s They are left out.", name_unreadable(faults))
@@ -37,12 +34,12 @@ def export(listing: Listing, output: Path, skip_unreadable: bool) -> dict[str, i
             version=PACK_VERSION,
             classes=listing.classes,
             attributes=listing.attributes,
+            columns={role: getattr(data, f"{role}_column") for role in ROLES},
             shards=counts,
         )
         (staged / PACK_FILE).write_text(pack.model_dump_json(indent=1), "utf-8")
         if output.exists():
             output.rmdir()
-        staged.rename(output)
     return counts
 
 

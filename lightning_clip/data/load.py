@@ -1,4 +1,4 @@
-"""From a config to the table of images. Imports neither torch nor Lightning."""
+"""From a config to the table of images."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from pydantic import ValidationError
 
+from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
 from lightning_clip.data.dataset import Dataset
@@ -14,23 +15,25 @@ from lightning_clip.data.labels import encode
 from lightning_clip.data.layouts import read_listing
 from lightning_clip.data.listing import Listing, name_rows, refuse_repeats
 from lightning_clip.data.splits import assign_splits, sample_groups, unit_names
-from lightning_clip.data.unlabelled import load_unlabelled
 from lightning_clip.errors import UserError, some
 from lightning_clip.task import Task
-
-__all__ = ["load_dataset", "load_listing", "load_unlabelled"]
 
 
 def load_dataset(config: Config) -> Dataset:
     """The checked, split and sampled table, and the task with what the data adds to it."""
     listing = _indexed_listing(config)
-    task = _complete_task(config.task, listing)
+    dataset = as_dataset(listing, config.task)
     if not (listing.table["split"] == config.data.evaluate).any():
         raise UserError(
             f"{listing.source} has no {config.data.evaluate} images to score. "
             f"Set data.evaluate to one of {some(listing.table['split'].unique())}."
         )
-    return Dataset(_sampled(listing.table, config), task, _train_counts(listing.table, task))
+    return replace(dataset, table=_sampled(dataset.table, config))
+
+
+def as_dataset(indexed: Listing, task: Task) -> Dataset:
+    task = _complete_task(task, indexed)
+    return Dataset(indexed.table, task, _train_counts(indexed.table, task))
 
 
 def load_listing(config: Config) -> Listing:
@@ -47,16 +50,19 @@ def load_listing(config: Config) -> Listing:
 
 
 def _indexed_listing(config: Config) -> Listing:
+    return index_listing(read_listing(config), config.task, config.data, config.seed)
+
+
+def index_listing(listing: Listing, task: Task, data: DataConfig, seed: int) -> Listing:
     """All rows in the form of `Dataset.table`, with the names that their indices refer to."""
-    listing = read_listing(config)
     listing = replace(listing, table=listing.table.reset_index(drop=True))
     _check_images(listing)
-    labels, classes = encode(listing, "label", config.task.classes)
-    attributes, attribute_names = encode(listing, "attribute", config.task.attributes)
-    units = unit_names(listing, config.data)
+    labels, classes = encode(listing, "label", task.classes)
+    attributes, attribute_names = encode(listing, "attribute", task.attributes)
+    units = unit_names(listing, data)
     listing = replace(listing, table=listing.table.assign(label=labels, attribute=attributes))
     table = listing.table.assign(
-        split=assign_splits(listing, units, config.data, config.seed),
+        split=assign_splits(listing, units, data, seed),
         unit=pd.factorize(units, sort=True)[0],
     ).drop(columns="_row", errors="ignore")
     first = ["key", "label", "attribute", "split", "unit"]

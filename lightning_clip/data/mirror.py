@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
 from lightning_clip.data import sidecars
 from lightning_clip.data.labels import natural_order
@@ -25,7 +26,7 @@ class Mirror:
         self.location = location
         self.url, mark, query = location.partition("?") if is_http(location) else (location, "", "")
         self.query = mark + query
-        self.home = cache_dir / "remote" / "v1"
+        self.home = part_folder(cache_dir, "remote")
 
     def file(self) -> Path:
         """The copy of the one file that the location names."""

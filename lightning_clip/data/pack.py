@@ -10,6 +10,7 @@ from uuid import uuid4
 
 import pandas as pd
 
+from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log, progress
 from lightning_clip.data.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, UnreadableImageError
 from lightning_clip.data.shards import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
@@ -66,7 +67,7 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
     if "_path" not in table:
         return table
     loose = table["_path"].dropna()
-    folder = cache_dir / "shards" / "v1" / digest_json(source)
+    folder = part_folder(cache_dir, "shards") / digest_json(source)
     keys = pd.Series([_key(Path(path)) for path in loose], loose.index, dtype=str)
     packed = _packed(folder, cache_dir)
     if len(new := keys[~keys.isin(packed.index)]):

@@ -36,8 +36,8 @@ def read_shards(shards: ShardSet, metadata: Path | None, config: Config) -> List
         joined, rows = _join(samples.table["key"], metadata, data)
         replaced = [own for name in joined if (own := find_column(fields.columns, name))]
         fields = pd.concat([fields.drop(columns=replaced), joined], axis=1)
-    if shards.is_pack():
-        data = _columns_after_packing(data, fields, source)
+    if pack := shards.pack():
+        data = _columns_after_packing(data, fields, pack)
     elif data.label_column == "label" and "cls" in fields and not find_column(fields, "label"):
         data = data.model_copy(update={"label_column": "cls"})
     table = with_roles(fields, data, source)
@@ -55,16 +55,17 @@ def _are_indices(labels: pd.Series) -> bool:
     return bool(labels.str.fullmatch(r"[0-9]{0,9}|-1").all())
 
 
-def _columns_after_packing(data: DataConfig, fields: pd.DataFrame, source: object) -> DataConfig:
+def _columns_after_packing(
+    data: DataConfig, fields: pd.DataFrame, pack: sidecars.Pack
+) -> DataConfig:
     """Packing renames the columns that it took labels from, and the same config must still work."""
     changes = {}
     for role in ROLES:
         name = getattr(data, f"{role}_column")
-        if name == role:
-            continue
-        changes[f"{role}_column"] = find_column(fields.columns, own_name(name)) or role
-        if changes[f"{role}_column"] == role:
-            log.info(f"{source} has no column {name!r}, so the {role} it was packed with is used.")
+        if name not in (role, pack.columns.get(role)):
+            changes[f"{role}_column"] = find_column(fields.columns, own_name(name)) or name
+        else:
+            changes[f"{role}_column"] = role
     return data.model_copy(update=changes)
 
 

@@ -20,8 +20,8 @@ class ShardSet:
     folder: Path
     paths: list[Path]
 
-    def is_pack(self) -> bool:
-        return (sidecars.top_folder(self.folder) / sidecars.PACK_FILE).is_file()
+    def pack(self) -> sidecars.Pack | None:
+        return sidecars.read_pack(sidecars.top_folder(self.folder))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def read_samples(shards: ShardSet, cache_dir: Path) -> Samples:
         raise UserError(f"{shards.name}: the shards hold no samples. Check the location.")
     index = pd.concat(filled, ignore_index=True)
     # Beside the JSON, which has everything, `pack` writes a cls for other programs.
-    fields = _fields(index, members=() if shards.is_pack() else ("cls", "txt"))
+    fields = _fields(index, members=() if shards.pack() else ("cls", "txt"))
     if "key" in fields:  # a packed sample's real name, which may hold dots
         index["key"] = fields["key"].where(fields["key"] != "", index["key"])
     table = index[["key", *ADDRESS_COLUMNS, "shard"]].assign(

@@ -17,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_clip.cache import read_entry, write_entry
+from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
 from lightning_clip.data.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
 from lightning_clip.digests import digest, stamp
@@ -50,10 +51,10 @@ def addresses(rows: pd.DataFrame) -> list[Address]:
 
 def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
     """One row per sample: its key, its address columns, and the text of its cls, txt and json."""
-    entry = cache_dir / "indexes" / "v1" / f"{stamp(path)}.parquet"
+    entry = part_folder(cache_dir, "indexes") / f"{stamp(path)}.parquet"
     try:
         plain = _decompressed(path, cache_dir) if path.suffix in (".gz", ".tgz") else path
-        if (index := read_entry(entry)) is None:
+        if (index := read_entry(entry, INDEX.names)) is None:
             index = pa.Table.from_pylist(list(_walk(plain)), INDEX)
             write_entry(entry, index)
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -87,7 +88,7 @@ def _is_image(name: str) -> bool:
 
 def _decompressed(path: Path, cache_dir: Path) -> Path:
     """A plain copy, since gzip cannot be read from the middle."""
-    plain = cache_dir / "shards" / "v1" / "decompressed" / f"{stamp(path)}.tar"
+    plain = part_folder(cache_dir, "shards") / "decompressed" / f"{stamp(path)}.tar"
     if not plain.exists():
         with gzip.open(path) as source, replacing(plain) as temporary, temporary.open("wb") as copy:
             shutil.copyfileobj(source, copy)

@@ -40,6 +40,7 @@ class Versioned(BaseModel):
 class Pack(Versioned):
     classes: list[str] = []
     attributes: list[str] = []
+    columns: dict[str, str] = {}  # the column that label, attribute and split each came from
     shards: dict[Annotated[str, AfterValidator(_inside)], NonNegativeInt]
 
 

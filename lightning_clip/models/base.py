@@ -21,5 +21,5 @@ class ImageModule(LightningModule):
     resolution: int = 384
     """The model's input size, or more. Large JPEGs are decoded at no less than twice this."""
 
-    def predict_step(self, batch: Batch) -> Sequence[Output]:
-        return self(batch["pixels"])
+    def predict_step(self, batch: Batch | Tensor) -> Sequence[Output]:
+        return self(batch if isinstance(batch, Tensor) else batch["pixels"])

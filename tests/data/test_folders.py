@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_clip.data.load import load_unlabelled
+from lightning_clip.data.unlabelled import load_unlabelled
 from lightning_clip.errors import UserError
 
 

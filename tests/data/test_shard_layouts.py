@@ -3,7 +3,9 @@ import shutil
 
 import pytest
 
-from lightning_clip.data.load import load_listing, load_unlabelled
+from lightning_clip.data.export import export
+from lightning_clip.data.load import load_listing
+from lightning_clip.data.unlabelled import load_unlabelled
 from lightning_clip.errors import UserError
 
 PETS = {"classes": ["cat", "dog"]}
@@ -166,19 +168,12 @@ OWN_COLUMNS = {"file_column": "name", "label_column": "y", "attribute_column": "
 
 
 @pytest.fixture
-def packed(listed, configure, load, shard_bytes, tmp_path):
-    """A folder's Dataset, and the folder in the format of `pack`."""
+def packed(listed, configure, load, tmp_path):
+    """A folder's Dataset, and the folder as `pack` writes it."""
     rows = [f"im.{i}.jpg,{i % 2},{'NA' if i % 3 else 'out'},00{i // 2}" for i in range(12)]
     root = listed("name,y,label,unit", *rows)
-    listing = load_listing(configure(root, PETS, unit="unit", **OWN_COLUMNS))
-    out, counts = tmp_path / "packed", {}
-    for split, part in listing.table.drop(columns="_path").groupby("split"):
-        samples = {str(i): {"json": row, "cls": 0} for i, row in enumerate(part.to_dict("records"))}
-        (out / split).mkdir(parents=True)
-        (out / split / "000000.tar").write_bytes(shard_bytes(samples))
-        counts[f"{split}/000000.tar"] = len(part)
-    record = {"classes": listing.classes, "attributes": listing.attributes, "shards": counts}
-    (out / "pack.json").write_text(json.dumps({"version": 1} | record))
+    config, out = configure(root, PETS, unit="unit", **OWN_COLUMNS), tmp_path / "packed"
+    export(load_listing(config), out, config.data)
     return load(root, PETS, unit="unit", **OWN_COLUMNS), out
 
 
@@ -195,6 +190,8 @@ def test_a_pack_reads_back_with_the_original_config_or_none(packed, load, named)
     assert "cls" not in again.table
     assert again.task == original.task
     assert named(load(out)) == named(load(out, dataset="waterbirds")) == named(original)
+    with pytest.raises(UserError, match="no column 'yy'"):
+        load(out, PETS, label_column="yy")
 
 
 @pytest.mark.parametrize(

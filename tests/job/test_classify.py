@@ -1,0 +1,113 @@
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from lightning import Trainer
+from PIL import Image
+from torch.utils.data import DataLoader
+
+import lightning_clip
+from lightning_clip import UserError
+from lightning_clip.config.methods import CATALOG
+from lightning_clip.config.run import ModelConfig
+from lightning_clip.models.backbone import load_backbone
+
+STANDALONE = [name for name in CATALOG if name != "tie" and not name.startswith("blip")]
+
+
+def classify(cli, method, *words):
+    options = ("--classifier", f"out/classifiers/{method}", "--output", "new.parquet")
+    return cli("classify", *options, "--images", *words)
+
+
+def test_every_saved_classifier_repeats_its_run(cli, predict):
+    run = predict("--methods", f"[{', '.join(STANDALONE)}]")
+    for method in STANDALONE:
+        assert classify(cli, method, "pets").error is None
+        new = pd.read_parquet("new.parquet").set_index("key")
+        assert len(new) == 48
+        assert new.prediction[run.index].tolist() == run[method].tolist()
+        np.testing.assert_allclose(
+            new["score:dog"][run.index], run[f"{method}:dog"], rtol=1e-3, atol=1e-5
+        )
+
+
+def test_files_and_shards_can_be_mixed(cli, predict, draw):
+    run = predict()
+    cli("pack", "--config", "pets.yaml", "--output", "shards")
+    draw(1000, label=1).save("one.jpg")
+    assert classify(cli, "balanced", "shards/test", "one.jpg").error is None
+    new = pd.read_parquet("new.parquet").set_index("key").prediction
+    assert new.to_dict() == run.balanced.to_dict() | {"one.jpg": "dog"}
+
+
+def test_what_cannot_be_classified_says_why(cli, predict, save_clip):
+    predict("--methods", "[tie, balanced]")
+    assert "true attribute" in classify(cli, "tie", "pets").error
+    assert "fitted on" in classify(cli, "balanced", "pets", "--model.name", save_clip(seed=1)).error
+    description = Path("out/classifiers/balanced/classifier.json")
+    Path("out/classifiers/balanced/tensors.safetensors").write_bytes(b"")
+    assert "damaged" in classify(cli, "balanced", "pets").error
+    description.write_text(json.dumps({"version": 99}))
+    assert "Upgrade" in classify(cli, "balanced", "pets").error
+
+
+def test_the_weights_may_move(cli, predict, tiny_clip):
+    predict()
+    shutil.copytree(tiny_clip.removeprefix("local-dir:"), "moved")
+    assert classify(cli, "balanced", "pets", "--model.name", "local-dir:moved").error is None
+
+
+def test_fitting_on_embeddings_equals_the_main_job(predict, pets, tiny_clip):
+    run = predict()
+    model = {"name": tiny_clip}
+    keys, embeddings = lightning_clip.embed("pets", model=model, trainer={"precision": "32-true"})
+    by_key = pd.DataFrame(3 * embeddings.double().numpy(), keys)  # neither unit nor float32
+    pool = pets[pets.split != "test"]
+    indices = torch.tensor((pool.label == "dog").astype(int).tolist())
+    lightning_clip.fit(
+        "balanced", by_key.loc[pool.file], indices, pool.attribute, pool.split, config="pets.yaml"
+    ).save("mine")
+    found = lightning_clip.classify_embeddings("mine", by_key.loc[run.index].to_numpy())
+    np.testing.assert_allclose(found["score:dog"], run["balanced:dog"], atol=1e-3)
+    with pytest.raises(UserError, match=r"\[N, 16\]"):
+        lightning_clip.classify_embeddings("mine", np.ones((2, 5)))
+    with pytest.raises(UserError, match="Row 1"):
+        lightning_clip.classify_embeddings("mine", np.eye(2, 16) * [[1], [0]])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_the_modules_work_in_a_users_own_trainer(predict, tiny_clip, precision):
+    run = predict()
+    trainer = Trainer(accelerator="cpu", barebones=True, precision=precision)
+    encoder = lightning_clip.ClipEncoder(load_backbone(ModelConfig(name=tiny_clip), Path("cache")))
+    images = [encoder.preprocess(Image.open(f"pets/{key}")) for key in run.index]
+    embeddings = torch.cat([rows for (rows,) in trainer.predict(encoder, DataLoader(images, 5))])
+    method = lightning_clip.Classifier.load("out/classifiers/balanced").method
+    module = lightning_clip.ClassifierModule(method)
+    scores = torch.cat(trainer.predict(module, DataLoader(embeddings, 5)))
+    assert scores.dtype == torch.float32
+    assert np.array(["cat", "dog"])[scores.argmax(1)].tolist() == run.balanced.tolist()
+
+
+def test_the_walk_from_photos_to_a_classifier(cli, pets, tiny_clip, draw):
+    page = (Path(__file__).parents[2] / "docs/own-images.md").read_text("utf-8")
+    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
+    Path("new_photos").mkdir()
+    draw(1000, label=1).save("new_photos/rex.jpg")
+    namespace = {}
+    for language, text in blocks:
+        if language == "yaml":
+            Path("pets.yaml").write_text(f"{text}model:\n  name: {tiny_clip}\n")
+        elif language == "sh":
+            assert cli(*shlex.split(text.replace("\\\n", ""))[3:]).error is None
+        elif language == "python":
+            exec(text, namespace)
+    assert pd.read_parquet("new.parquet").prediction.tolist() == ["dog"]
+    assert namespace["table"].prediction.tolist() == ["dog"]

@@ -1,0 +1,112 @@
+"""Each fault is one clear line, and finished work is kept."""
+
+import errno
+import json
+import signal
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from lightning_clip.models.clip import ClipEncoder
+
+PREDICT = ("predict", "--config", "pets.yaml")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["--data.label_column", "kind"], "'kind'"),
+        (["--model.name", "ViT-B-33"], "Did you mean 'ViT-B-32'?"),
+        (["--model.name", "ViT-B-32", "--model.pretrained", "opnai"], "Did you mean 'openai'?"),
+        (["--model.name", "ViT-S-32-alt"], "neither a file nor a tag"),
+        (["--model.name", "hf-hub:nobody/nothing"], "lightning_clip download"),
+        (["--task.class_prompts", "a " * 30 + "{class}"], "too long"),
+        (["--output_dir", "pets.yaml"], "output_dir"),
+    ],
+)
+def test_a_mistake_stops_the_run_before_encoding(cli, pets, encoded, words, expected):
+    error = cli(*PREDICT, *words).error
+    assert expected in error
+    assert "\n" not in error
+    assert not encoded
+
+
+def test_unreadable_images_are_named_after_the_rest_is_cached(cli, pets, encoded):
+    cut = Path("pets/test.1.png")
+    cut.write_bytes(cut.read_bytes()[:200])
+    Path("pets/test.2.png").unlink()
+    Path("pets/train.3.png").write_text("<html>")
+    error = cli(*PREDICT).error
+    assert all(name in error for name in ("test.1.png", "test.2.png", "train.3.png"))
+    assert not Path("out").exists()
+    assert sum(encoded) == 45
+
+    assert cli(*PREDICT, "--data.skip_unreadable", "true").error is None
+    samples = json.loads(Path("out/metrics.json").read_text())["samples"]
+    assert (samples["read"], samples["skipped"], sum(encoded)) == (14, 2, 45)
+
+
+def test_a_cut_shard_is_named_and_gives_no_metrics(cli, pets):
+    cli("pack", "--config", "pets.yaml", "--output", "shards")
+    shard = Path("shards/test/000000.tar")
+    shard.write_bytes(shard.read_bytes()[:20480])
+    assert "000000.tar" in cli(*PREDICT, "--data.root", "shards").error
+    assert not Path("out/metrics.json").exists()
+
+
+@pytest.mark.parametrize("part", ["embeddings", "texts", "indexes", "shards", "digests"])
+def test_a_damaged_cache_is_rebuilt(predict, part):
+    expected = predict()
+    files = [path for path in Path("cache", part).rglob("*") if path.is_file()]
+    assert files
+    for path in files:
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    pd.testing.assert_frame_equal(predict(), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_resumes_where_it_stopped(cli, predict, encoded, monkeypatch, stop):
+    forward, handler = ClipEncoder.forward, signal.getsignal(signal.SIGINT)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ClipEncoder,
+            "forward",
+            lambda self, x: signal.raise_signal(stop) if sum(encoded) >= 32 else forward(self, x),
+        )
+        assert cli(*PREDICT).error
+    signal.signal(signal.SIGINT, handler)  # Lightning ignores further interrupts
+    resumed = predict()
+    assert sum(encoded) == 48
+    pd.testing.assert_frame_equal(resumed, predict("--cache_dir", "fresh"), atol=1e-3)
+
+
+def test_a_full_disk_leaves_earlier_results_whole(cli, predict, monkeypatch):
+    def contents():
+        return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    predict()
+    before = contents()
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    assert "disk is full" in cli(*PREDICT, "--data.max_per_group", 2).error
+    assert contents() == before
+
+
+def test_a_users_own_config_is_not_overwritten(cli, pets):
+    Path("config.yaml").write_text("extends: pets.yaml\noutput_dir: .\n")
+    assert "would be lost" in cli("predict", "--config", "config.yaml").error
+
+
+def test_clearing_the_cache_removes_its_files_and_no_others(cli, predict, encoded):
+    predict()
+    mine = Path("cache/datasets/v1/mine.txt")
+    mine.parent.mkdir(parents=True)
+    mine.write_text("kept")
+    assert "0.00B" not in cli("cache").out.splitlines()[-1]
+    assert "0.00B" in cli("cache", "--clear").out.splitlines()[-1]
+    predict()
+    assert sum(encoded) == 96
+    assert mine.exists()

@@ -1,0 +1,135 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from sklearn.metrics import accuracy_score
+
+from lightning_clip.config.methods import CATALOG
+
+WITHOUT_CAPTIONS = [name for name in CATALOG if not name.startswith("blip")]
+
+
+def test_zero_shot_equals_open_clip_used_directly(predict, tiny_clip):
+    predictions = predict()
+    model, _, transform = open_clip.create_model_and_transforms(tiny_clip)
+    pixels = torch.stack([transform(Image.open(f"pets/{key}")) for key in predictions.index])
+    tokens = open_clip.get_tokenizer(tiny_clip)(["a photo of a cat.", "a photo of a dog."])
+    with torch.no_grad():
+        images, texts, _ = model.eval()(pixels, tokens)
+    scores = predictions[["zero_shot:cat", "zero_shot:dog"]]
+    np.testing.assert_allclose(scores, images @ texts.T, atol=1e-5)
+
+
+def test_metrics_equal_a_recount(predict, pets):
+    predictions = predict("--methods", "[zero_shot, dat, balanced]")
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert sorted(predictions.index) == sorted(pets.file[pets.split == "test"])
+    assert (metrics["samples"]["read"], metrics["samples"]["skipped"]) == (16, 0)
+    assert metrics["methods"]["balanced"]["worst_group"] == 1
+    for name, found in metrics["methods"].items():
+        groups = predictions.groupby(["label", "attribute"])
+        recount = {"/".join(g): accuracy_score(rows.label, rows[name]) for g, rows in groups}
+        assert {g: entry["accuracy"] for g, entry in found["groups"].items()} == recount
+        assert found["worst_group"] == min(recount.values())
+
+
+def test_each_image_is_encoded_once_and_only_if_needed(predict, pets, encoded, draw):
+    predict("--methods", "zero_shot")
+    assert sum(encoded) == 16
+    predict()
+    assert sum(encoded) == 48
+    pets.assign(label=pets.label[::-1].tolist()).to_csv("pets/metadata.csv", index=False)
+    predict("--methods", "[dat]", "--task.class_prompts", "a {class}")
+    shutil.copytree("pets", "moved")
+    predict("--data.root", "moved")
+    assert sum(encoded) == 48
+    draw(1000).save("pets/test.0.png")
+    predict()
+    assert sum(encoded) == 49
+
+
+def test_an_image_swapped_for_one_of_equal_size_and_time_is_noticed(predict, draw):
+    path = Path("pets/test.0.png")
+    draw(1).save(path, "BMP")
+    before, status = predict(), path.stat()
+    draw(2, label=1).save(path, "BMP")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert before.at[path.name, "zero_shot:cat"] != predict().at[path.name, "zero_shot:cat"]
+
+
+def test_other_weights_or_precision_do_not_share_embeddings(predict, encoded, save_clip):
+    exact = predict("--methods", "zero_shot")
+    reduced = predict("--methods", "zero_shot", "--trainer.precision", "bf16-true")
+    predict("--methods", "zero_shot", "--model.name", save_clip(seed=1))
+    assert sum(encoded) == 3 * 16
+    assert 0 < (exact["zero_shot:cat"] - reduced["zero_shot:cat"]).abs().max() < 0.02
+
+
+@pytest.mark.parametrize(("batch_size", "workers"), [(1, 0), (3, 2), (64, 0)])
+def test_batches_and_workers_change_nothing(predict, batch_size, workers):
+    expected = predict()
+    options = ("--data.batch_size", batch_size, "--data.num_workers", workers)
+    pd.testing.assert_frame_equal(predict("--cache_dir", "fresh", *options), expected, atol=1e-3)
+
+
+def test_shuffled_test_labels_change_no_prediction(predict, pets):
+    options = ("--methods", f"[{', '.join(WITHOUT_CAPTIONS)}]")
+    before = predict(*options)
+    is_test = pets.split == "test"
+    pets.loc[is_test, "label"] = np.random.default_rng(0).permutation(pets.label[is_test])
+    pets.to_csv("pets/metadata.csv", index=False)
+    after = predict(*options)
+    assert not after.label.equals(before.label)
+    pd.testing.assert_frame_equal(after.drop(columns="label"), before.drop(columns="label"))
+
+
+def test_a_copy_of_a_test_image_is_reported_and_kept_out_of_the_pool(cli, predict, pets):
+    shutil.copy("pets/test.0.png", "pets/train.0.png")
+    assert "'train.0.png'" in cli("predict", "--config", "pets.yaml").err
+    with_copy = predict()
+    pets[pets.file != "train.0.png"].to_csv("pets/metadata.csv", index=False)
+    pd.testing.assert_frame_equal(with_copy, predict())
+
+
+def test_no_method_fits_on_the_scored_labels(cli, pets):
+    error = cli("predict", "--config", "pets.yaml", "--data.evaluate", "val").error
+    assert "settings.balanced.pool" in error
+
+
+def test_the_saved_config_repeats_the_run_from_any_folder(cli, predict, tmp_path, monkeypatch):
+    first = predict("--methods", "[dat]", "--settings.dat.k", 3, "--data.max_per_group", 3)
+    monkeypatch.chdir("pets")
+    again = cli("predict", "--config", "../out/config.yaml", "--output_dir", tmp_path / "again")
+    assert again.error is None
+    second = pd.read_parquet("../again/predictions.parquet").set_index("key").sort_index()
+    pd.testing.assert_frame_equal(first, second)
+
+
+def test_a_second_run_leaves_no_stale_rows_and_keeps_other_classifiers(predict):
+    predict()
+    assert len(predict("--data.max_per_group", 1, "--methods", "zero_shot")) == 4
+    assert Path("out/classifiers/balanced/classifier.json").exists()
+
+
+def test_packed_shards_give_the_folders_result(cli, predict, encoded):
+    expected = predict()
+    assert cli("pack", "--data.root", "pets", "--output", "shards").error is None
+    pd.testing.assert_frame_equal(predict("--data.root", "shards"), expected)
+    assert sum(encoded) == 48  # the same hashes: no image was saved anew
+    assert "not empty" in cli("pack", "--data.root", "pets", "--output", "shards").error
+
+
+def test_a_method_from_outside_the_package(predict, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text("utf-8")
+    Path("my_methods.py").write_text(page.split("```python\n")[1].split("```")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    name = "my_methods.NearestMean"
+    predictions = predict("--methods", name, "--settings", f"{{{name}: {{text_weight: 0}}}}")
+    assert (predictions[name] == predictions.label).all()

@@ -1,0 +1,125 @@
+"""Real processes over gloo."""
+
+import json
+import socket
+from pathlib import Path
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+from lightning_clip.data.datamodule import share
+
+PREDICT = ("predict", "--config", "pets.yaml", "--cache_dir", "shared", "--output_dir", "many")
+
+
+def finish(process):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == 0, output
+    return output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def written():
+    """The number of embeddings in each file of the cache, oldest first."""
+    files = sorted(Path("shared/embeddings").rglob("*.parquet"))
+    return [pq.read_metadata(file).num_rows for file in files]
+
+
+def assert_same(expected):
+    found = pd.read_parquet("many/predictions.parquet").set_index("key").sort_index()
+    pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 9, 100])
+@pytest.mark.parametrize("parts", [1, 2, 3, 16])
+def test_shares_hold_each_item_once_and_are_even(count, parts):
+    shares = [share(range(count), part, parts) for part in range(parts)]
+    assert [item for part in shares for item in part] == list(range(count))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_two_devices_split_one_shard_and_log_one_run(predict, start):
+    command = ("-m", "lightning_clip", *PREDICT, "--trainer.devices", 2)
+    output = finish(start(*command, WANDB_MODE="offline"))
+    assert len(list(Path("shared/shards").rglob("*.tar"))) == 1
+    assert written() == [24, 24]
+    assert output.count("Results:") == 1
+    assert len(list(Path("many/wandb").glob("offline-run-*"))) == 1
+    assert_same(predict())
+
+
+def test_two_torchrun_nodes_resume_one_ranks_work(cli, predict, start):
+    assert cli(*PREDICT, "--methods", "zero_shot").error is None
+    launch = ("-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1")
+    meeting = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    job = ("-m", "lightning_clip", *PREDICT)
+    nodes = [start(*launch, *meeting, f"--node-rank={node}", *job) for node in range(2)]
+    assert ["Results:" in finish(node) for node in nodes] == [True, False]
+    assert written() == [16, 16, 16]
+    assert_same(predict())
+
+
+def test_slurm_tasks_finish_when_one_has_nothing_to_do(cli, predict, start, draw):
+    assert cli(*PREDICT).error is None
+    draw(1000).save("pets/test.0.png")
+    job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "job"}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    tasks = [
+        start("-m", "lightning_clip", *PREDICT, SLURM_PROCID=rank, SLURM_LOCALID=rank, **job)
+        for rank in "01"
+    ]
+    assert ["Results:" in finish(task) for task in tasks] == [True, False]
+    assert written() == [48, 1]
+    assert_same(predict())
+
+
+FAILING_RANK = """
+import os
+from lightning_clip import ClipEncoder, UserError, cli
+
+def fail(*_):
+    raise UserError("planted fault")
+
+if os.environ.get("LOCAL_RANK") == "1":
+    ClipEncoder.forward = fail
+cli.main()
+"""
+
+
+def test_a_fault_on_one_rank_ends_the_job_with_its_message(pets, start):
+    Path("failing.py").write_text(FAILING_RANK)
+    job = start("failing.py", *PREDICT, "--trainer.devices", 2)
+    output, _ = job.communicate(timeout=300)
+    assert job.returncode != 0
+    assert "error on rank 1: planted fault" in output
+    assert "Traceback" not in output
+    assert not Path("many/metrics.json").exists()
+
+
+LIKE_WINDOWS = """
+import multiprocessing, sys
+
+sys.modules["triton"] = None
+if __name__ == "__main__":
+    from lightning_clip import cli
+
+    multiprocessing.set_start_method("spawn")
+    cli.main()
+"""
+
+
+def test_spawned_workers_backslashes_a_cp1252_console_and_no_triton(pets, start):
+    Path("windows.py").write_text(LIKE_WINDOWS)
+    pets.assign(file=".\\" + pets.file, label=pets.label.replace("cat", "猫")).to_csv(
+        "pets/metadata.csv", index=False
+    )
+    options = ("--task.classes", "[猫, dog]", "--task.subclasses", "{}")
+    options += ("--data.num_workers", 1, "--methods", "[dat]")
+    finish(start("windows.py", *PREDICT, *options, PYTHONIOENCODING="cp1252"))
+    groups = json.loads(Path("many/metrics.json").read_bytes())["methods"]["dat"]["groups"]
+    assert groups["猫/indoors"]["count"] == 4

@@ -1,0 +1,100 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_clip.arguments import parse
+from lightning_clip.config.load import dump_config, load_config
+from lightning_clip.errors import UserError
+from lightning_clip.task import Task
+
+SHIPPED = sorted(path.name for path in (Path(__file__).parents[1] / "configs").glob("*.yaml"))
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def configure(text, *flags, encoding="utf-8"):
+    Path("project/pets").mkdir(parents=True, exist_ok=True)
+    Path("project/c.yaml").write_text(text, encoding)
+    return parse(["predict", "--config", "project/c.yaml", *flags])[1]["config"]
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_configs_load_by_name_and_survive_saving(name):
+    config = load_config(name)
+    assert config.output_dir == Path("runs", name.removesuffix(".yaml")).resolve()
+    assert configure(dump_config(config)).model_dump() == config.model_dump()
+
+
+def test_paths_start_at_the_config_and_flags_at_the_working_folder():
+    config = configure("data: {root: pets}\ncache_dir: c", "--output_dir", "out #1: [a]")
+    assert config.data.root == str(Path("project/pets").resolve())
+    assert config.cache_dir == Path("project/c").resolve()
+    assert config.output_dir == Path("out #1: [a]").resolve()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_names_stay_as_typed(encoding):
+    config = configure(
+        "task:\r\n  classes: [no, yes, 007, 1.10, 猫]\r\ndata:\r\n", encoding=encoding
+    )
+    assert config.task.classes == ["no", "yes", "007", "1.10", "猫"]
+
+
+def test_settings_merge_and_survive_other_methods():
+    text = "extends: waterbirds.yaml\nsettings: {dat: {n: 20}}"
+    config = configure(text, "--methods", "[dat]", "--settings.dat.k=3", "--trainer.devices", "2")
+    assert (config.methods, config.trainer.devices) == (["dat"], 2)
+    assert [float(config.settings["dat"][name]) for name in ("n", "k", "lambda_")] == [20, 3, 10]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("", ["--data.roto", "x"], "Did you mean '--data.root'"),
+        ("data: {roto: x}", [], "Did you mean 'data.root'"),
+        ("", ["--methods", "[dta]"], "Did you mean 'dat'"),
+        ("", ["--methods", "[dat,", "tie]"], "Quote a list"),
+        ("settings: {dat: {lambda: 1}}", [], "Did you mean 'lambda_'"),
+        ("settings: {dat: {k: 0}}", [], "settings.dat.k"),
+        ("", ["--trainer.devices", "many"], "trainer.devices: got 'many'"),
+        ("data: {metadata: gone.csv}", [], "gone.csv: no such file"),
+        ("seed: 1\nseed: 2", [], "'seed' is set twice"),
+        ("task:\n  classes: [a,\n", [], "line 3"),
+        ("extends: c.yaml", [], "back to itself"),
+        ("task: {class_prompts: ['a {clas}']}", [], "must contain {class}"),
+        ("task: {classes: [a, a]}", [], "'a' twice"),
+        ("task: {classes: [cat, dog], subclasses: {cats: [x]}}", [], "Did you mean 'cat'"),
+    ],
+)
+def test_a_mistake_is_one_line_with_its_fix(text, flags, message):
+    with pytest.raises(UserError) as caught:
+        configure(text, *flags)
+    assert message in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_braces_in_names_stay_text():
+    task = Task(classes=["{attribute}", "a, {b}"], attributes=["{class}"])
+    assert task.group_texts() == [
+        ["a photo of a {attribute}, {class}."],
+        ["a photo of a a, {b}, {class}."],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [(["predict", "--help"], 0), (["predict", "--config", "demo.yaml", "--settings.dat.kk=1"], 1)],
+)
+def test_help_and_mistakes_need_no_torch(words, status):
+    command = [sys.executable, "-X", "importtime", "-m", "lightning_clip", *words]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status
+    assert "pydantic" in imported
+    assert "torch" not in imported
+    assert "Traceback" not in done.stderr

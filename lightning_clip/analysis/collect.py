@@ -2,6 +2,7 @@
 
 import glob
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import pandas as pd
 import yaml
 
 from lightning_clip.console import log
-from lightning_clip.data.locations import is_pattern, is_url
+from lightning_clip.data.locations import is_shard, is_url
 from lightning_clip.errors import UserError
 from lightning_clip.report.wording import labels_used, pool_used
 
@@ -94,7 +95,7 @@ def _read(folder: Path) -> list[Result]:
 
 def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> Iterator[Result]:
     data = {name: value for name, value in config["data"].items() if name not in NO_EFFECT}
-    dataset = _last_part(data["root"]) if data["root"] else data["dataset"]
+    dataset = _last_part(data["root"] or data["dataset"] or data["metadata"])
     model = _last_part(config["model"]["name"])
     if ":" not in config["model"]["name"]:
         model += f" ({_last_part(config['model']['pretrained'])})"
@@ -122,7 +123,8 @@ def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> I
 def _last_part(location: str) -> str:
     """A table is made to be shared: no folders, logins or tokens."""
     parts = PurePath(urlsplit(location).path if is_url(location) else location).parts
-    return next((part for part in reversed(parts) if not is_pattern(part)), "data")
+    names = [part for part in parts if not (is_shard(part) or re.fullmatch(r"\*+|\{.*\}", part))]
+    return names[-1] if names else "data"
 
 
 def _canonical(value: Any) -> str:

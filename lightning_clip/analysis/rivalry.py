@@ -48,9 +48,9 @@ def rivalry(subject: Subject) -> Finding:
     effect = "helps" if change >= 1 else "hurts" if change <= -1 else "makes no difference to"
     sentence = (
         f"Of {len(rows):,} images of {numbers['own']}, {wins['cosine']:.0%} are nearer to their "
-        f"own prompt than to that of {numbers['rival']}, {wins['density']:.0%} are denser among their "
-        f"own group's references (lower {dat.estimator.upper()}), and {wins['dat']:.0%} get the "
-        f"higher DAT score from their own group: weighing by density {effect} this group."
+        f"own prompt than to that of {numbers['rival']}, {wins['density']:.0%} are denser among "
+        f"their own group's references (lower {dat.estimator.upper()}), and {wins['dat']:.0%} get "
+        f"the higher DAT score from their own group: weighing by density {effect} this group."
     )
     if own != subject.worst:
         sentence += (

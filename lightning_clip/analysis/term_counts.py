@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 _BREAK = "\0"  # between captions, so that no phrase spans two
 _TOKEN = re.compile(rf"[^\W_]+|{_BREAK}")
 _GAP = "[^a-z0-9]"  # holds every character that ends a word
+_MAX_PATTERN = 30_000  # characters; a far larger automaton outgrows its memory, and is no faster
 
 
 def words_of(text: str) -> tuple[str, ...]:
@@ -31,8 +32,11 @@ def count_terms(terms: Sequence[str], batches: Iterable[pa.Array]) -> tuple[list
     total = 0
     for captions in batches:
         total += len(captions)
-        likely = captions.filter(pc.match_substring_regex(captions, pattern, ignore_case=True))
-        words = words_of(_BREAK.join(likely.to_pylist()))
+        if len(pattern) <= _MAX_PATTERN:
+            captions = captions.filter(
+                pc.match_substring_regex(captions, pattern, ignore_case=True)
+            )
+        words = words_of(_BREAK.join(captions.to_pylist()))
         for length in lengths:
             runs = zip(*(islice(words, start, None) for start in range(length)), strict=False)
             counts.update(filter(wanted.__contains__, runs))

@@ -17,10 +17,9 @@ from lightning_clip.report.figures.canvas import (
     Numbers,
     new_figure,
     save_figure,
-    save_json,
     short,
 )
-from lightning_clip.report.figures.formats import save_csv
+from lightning_clip.report.figures.formats import save_csv, save_json
 from lightning_clip.report.terminal import Screen
 
 MEASURES = {  # a title, and what its logarithm is taken of

@@ -12,7 +12,7 @@ from lightning_clip.files import replacing
 
 FORMAT_VERSION = 1
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
-_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#!:@]")
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # _ inside a word is text
 _LATEX = str.maketrans(
     {character: rf"\{character}" for character in "#$%&_{}"}
     # After a row's \\, LaTeX would take [ or * as its option; the others form ligatures.

@@ -1,0 +1,150 @@
+import json
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from lightning_clip.analysis.sweep import sweep
+from lightning_clip.commands import sweep as command
+from lightning_clip.config.analysis import SweepConfig
+from lightning_clip.config.method_settings import make_method
+from lightning_clip.errors import UserError
+from lightning_clip.methods.base import Method
+from lightning_clip.methods.dat import Dat
+
+
+@dataclass
+class Memory(Method):
+    """The label of the nearest image: perfect on any image that leaks into its pool."""
+
+    uses = frozenset({"class"})
+    pool: tuple = ("val",)
+
+    def fit(self, prompts, pool):
+        self.images, self.labels = pool.embeddings, pool.labels
+        return self
+
+    def score(self, queries):
+        return torch.eye(2)[self.labels[(queries.embeddings @ self.images.T).argmax(1)]]
+
+
+def run(data, grid, name="dat", test=True):
+    methods = [make_method(name, point) for point in SweepConfig(method=name, grid=grid).points({})]
+    return sweep(data, name, methods, list(grid), folds=3, test=test)
+
+
+def worst_group(data, method, split):
+    scores = method.fit(data.prompts, data.pool(method)).score(data.queries(method, split))
+    rows = data.table[data.table["split"] == split]
+    right = rows["label"] == scores.argmax(1).numpy()
+    return right.groupby([rows["label"], rows["attribute"]]).mean().min()
+
+
+@pytest.mark.parametrize(
+    "name, grid",
+    [
+        ("dat", {"n": [4, 12], "k": [2, 6], "estimator": ["slof", "lof", "knn"]}),
+        ("dat", {"lambda_": [0, 3], "aggregation": ["max", "average"], "metric": ["chord"]}),
+        ("dat_star", {"n": [5, 9], "metric": ["tangent", "chord"]}),
+        ("balanced", {"pool": ["train"]}),
+    ],
+)
+def test_shared_work_gives_what_separate_fits_give(make_data, name, grid):
+    data = make_data(noise=0.5)
+    found = run(data, grid, name)
+    for split in ("val", "test"):
+        want = [worst_group(data, make_method(name, s), split) for s in found.settings]
+        np.testing.assert_allclose(found.results[f"{split}_worst_group"], want)
+    assert found.results["val_worst_group"][found.ranking[0]] == found.results.val_worst_group.max()
+
+
+def test_neighbours_are_searched_once_for_each_n_and_split(make_data, monkeypatch):
+    searches, search = [], Dat.neighbors
+    monkeypatch.setattr(Dat, "neighbors", lambda d, z: searches.append(d.n) or search(d, z))
+    run(make_data(), {"k": [2, 3], "n": [4, 8], "lambda_": [1, 2], "estimator": ["slof", "knn"]})
+    assert sorted(searches) == [4, 4, 8, 8]
+
+
+def test_test_labels_change_no_choice(make_data, edited):
+    data, grid = make_data(noise=0.5), {"lambda_": [0, 1, 10], "pool": ["train", "val"]}
+    flipped = edited(data, label=data.table["label"] ^ data.table["split"].eq("test").astype(int))
+    first, second = run(data, grid), run(flipped, grid)
+    assert first.ranking == second.ranking
+    pd.testing.assert_frame_equal(*(s.results.filter(like="val_") for s in (first, second)))
+    np.testing.assert_allclose(first.results["test_mean"], 1 - second.results["test_mean"])
+    assert run(data, grid, test=False).results.filter(like="test").columns.empty
+
+
+@pytest.mark.parametrize("twins", [None, "unit", "_digest"])
+@pytest.mark.parametrize("split", ["val", "train"])
+def test_a_pool_never_holds_the_image_it_is_judged_on(make_data, edited, twins, split):
+    data = make_data({split: 60}, noise=30)  # no signal: only a leak scores above chance
+    if twins:
+        pairs = data.table.index // 2 * 2
+        data = replace(edited(data, **{twins: pairs}), embeddings=data.embeddings[pairs.tolist()])
+    assert worst_group(data, Memory((split,)), split) == 1
+    found = sweep(data, "memory", [Memory((split,))], ["pool"], folds=5, test=True)
+    assert found.chosen_on == split
+    assert 0.3 < found.results[f"{split}_mean"][0] < 0.7
+
+
+def test_test_is_scored_with_the_whole_pool(make_data):
+    data = make_data(noise=0.5)
+    found = run(data, {"pool": [["train", "val"]]})
+    want = worst_group(data, make_method("dat", {"pool": ["train", "val"]}), "test")
+    assert found.results.loc[0, ["held_out", "test_worst_group"]].tolist() == [True, want]
+
+
+def test_a_sweep_never_falls_back_on_test(make_data):
+    with pytest.raises(UserError, match="chooses on val"):
+        run(make_data({"test": 5}), {"k": [2]})
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({}, "sweep.grid is empty"),
+        ({"grid": {"k": []}}, "sweep.grid"),
+        ({"grid": {"lambda": [1]}}, "Did you mean 'lambda_'"),
+        ({"grid": {"k": [3, 0]}}, "sweep.grid.*k.*greater than 0"),
+        ({"grid": {"pool": [["val", "test"]]}}, "only reports test"),
+        ({"grid": {"k": list(range(1, 200)), "n": list(range(2, 200))}}, "limit"),
+        ({"method": "dta", "grid": {"k": [1]}}, "no method"),
+    ],
+)
+def test_a_bad_grid_fails_before_encoding(configure, encoding_gives, options, message):
+    asked = encoding_gives(None)
+    with pytest.raises(UserError, match=message):
+        command.run(configure(sweep=options))
+    assert not asked
+
+
+def test_the_shipped_ablations_make_up_the_whole_grid(configure):
+    whole = configure("ablation_all.yaml").sweep
+    parts = ("lambda", "n", "k", "aggregation", "estimator", "pool")
+    grids = [configure(f"ablation_{part}.yaml").sweep.grid for part in parts]
+    assert {name: values for grid in grids for name, values in grid.items()} == whole.grid
+    assert len(whole.points({})) == 7 * 3 * 5 * 3 * 3 * 2
+
+
+def test_the_command_writes_results_and_grouped_runs(make_data, configure, encoding_gives, capsys):
+    encoding_gives(make_data())
+    grid = {"lambda_": ["10", "0", "0.0"], "pool": ["train", "val"]}
+    config = configure(sweep={"grid": grid, "tracked_runs": 1}, wandb={"mode": "offline"})
+    command.run(config)
+    folder = config.output_dir / "sweep"
+    table = pq.read_table(folder / "sweep.parquet")
+    assert table.schema.metadata[b"format_version"] == b"1"
+    rows = table.to_pandas()
+    assert rows["held_out"].tolist() == [False, True, False, True]
+    best = rows.loc[rows["rank"].idxmin()]
+    assert best["test_worst_group"] == best.filter(like="test_group/").min()
+    summary = json.loads((folder / "sweep.json").read_text())
+    assert summary["chosen"]["val"]["worst_group"] == rows["val_worst_group"].max()
+    assert [point["value"] for point in summary["curves"]["lambda_"]] == [0, 10]
+    assert f"--settings.dat.lambda_ {best['lambda_']}" in capsys.readouterr().out
+    logs = [path.read_bytes() for path in config.output_dir.glob("wandb/offline-run-*/*.wandb")]
+    assert [b"out-sweep" in log and b"worst_group" in log for log in logs] == [True, True]

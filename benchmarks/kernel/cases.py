@@ -22,7 +22,7 @@ class Shape:
         return f"{self.count:,} x {self.groups} x {self.size:,}, d={self.dim}, k={self.k}"
 
 
-# Each list starts with the throughput shapes; then latency; then odd ones that nothing was tuned on.
+# Throughput shapes first, then latency, then odd ones that nothing was tuned on.
 SHAPES = {
     "cpu": [
         Shape(20_000, 4, 128, 512, 10),

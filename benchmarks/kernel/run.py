@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
@@ -26,7 +27,8 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     stem = arguments.output / SETTING
 
-    roofline, machine, rows = Roofline.measure(), measure.describe_machine(), []
+    machine = f"{measure.describe_machine()}; load average {os.getloadavg()[0]:.1f} at the start"
+    roofline, rows = Roofline.measure(), []
     for shape in SHAPES[SETTING]:
         case = Case.draw(shape, DEVICE)
         for mode in MODES:

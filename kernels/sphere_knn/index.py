@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from . import ops, torch_backend
 from .bank import Bank, build_banks, spans
@@ -107,7 +108,7 @@ class DensityIndex:
     def score_neighbors(
         self, neighbors: Neighbors, estimator: Estimator = "slof", k: int | None = None
     ) -> Tensor:
-        """`score` from the result of `neighbors`, at any k up to the index's, with no new search."""
+        """`score` from the result of `neighbors`, at any k up to the index's, without a search."""
         _check_choices(estimator=estimator)
         k = self.k if k is None else operator.index(k)
         if not 1 <= k <= self.k:
@@ -150,9 +151,7 @@ class DensityIndex:
             found = triton_backend.neighbors(queries, bank, k, mode)
         else:
             found = torch_backend.neighbors(queries, bank, k)
-        if k < self.k:
-            found = tuple(torch.nn.functional.pad(part, (0, self.k - k)) for part in found)  # type: ignore[assignment]
-        distances, indices = found
+        distances, indices = (pad(part, (0, self.k - k)) if k < self.k else part for part in found)
         missing = torch.arange(self.k, device=self.device) >= bank.sizes[:, None]  # [G, k]
         broken = distances[..., :1].isnan()
         distances.masked_fill_(missing, torch.inf).masked_fill_(broken, torch.nan)

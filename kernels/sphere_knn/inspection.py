@@ -53,7 +53,7 @@ class Binary:
 
 
 def build(variant: Variant, capability: int) -> Any:
-    """Compile `variant` for sm_`capability`, with the types and alignments that a launch would give it."""
+    """Compile for a compute capability, with the types and alignments of a real launch."""
     signature, aligned = {}, {}
     for position, parameter in enumerate(variant.kernel.params):
         name = parameter.name

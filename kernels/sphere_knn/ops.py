@@ -4,7 +4,7 @@ An operator names its index by `id`. Fitting on first use and the choice of back
 out of the trace, where a compiler would break on them or fold the float16 split away.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -29,6 +29,18 @@ _library.define(
 )
 
 
+def _score(queries: Tensor, index: int, groups: int, *options: Any) -> Tensor:
+    with torch.autocast(queries.device.type, enabled=False):
+        return INDEXES[index]._score(queries, *options)
+
+
+def _neighbors(
+    queries: Tensor, index: int, groups: int, k: int, *options: Any
+) -> tuple[Tensor, Tensor]:
+    with torch.autocast(queries.device.type, enabled=False):
+        return INDEXES[index]._neighbors(queries, *options)
+
+
 def _empty_scores(queries: Tensor, index: int, groups: int, *options: str) -> Tensor:
     return queries.new_empty(queries.shape[0], groups, dtype=torch.float32)
 
@@ -40,15 +52,7 @@ def _empty_neighbors(
     return distances, torch.empty_like(distances, dtype=torch.int64)
 
 
-_library.impl(
-    "score",
-    lambda queries, index, groups, *options: INDEXES[index]._score(queries, *options),
-    "CompositeExplicitAutograd",
-)
-_library.impl(
-    "neighbors",
-    lambda queries, index, groups, k, *options: INDEXES[index]._neighbors(queries, *options),
-    "CompositeExplicitAutograd",
-)
+_library.impl("score", _score, "CompositeExplicitAutograd")
+_library.impl("neighbors", _neighbors, "CompositeExplicitAutograd")
 torch.library.register_fake("sphere_knn::score", _empty_scores, lib=_library)
 torch.library.register_fake("sphere_knn::neighbors", _empty_neighbors, lib=_library)

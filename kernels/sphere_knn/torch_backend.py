@@ -92,7 +92,7 @@ def _for_each_block(fill: Callable[[slice, slice], None], count: int, bank: Bank
     blocks = list(product(spans(count, rows), spans(len(bank), groups)))
 
     def run(block: tuple[slice, slice]) -> None:
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        with torch.inference_mode():  # the mode is per thread, and the output may need it
             fill(*block)
 
     threads = torch.get_num_threads()

@@ -57,7 +57,10 @@ def pytest_generate_tests(metafunc):
     if "subject" in metafunc.fixturenames:
         cases = [] if INTERPRETING else [("torch", "accurate")]
         if INTERPRETING or (GPU and find_spec("triton")):
-            cases += [("triton", "accurate"), ("triton", "fast")]
+            cases.append(("triton", "accurate"))
+            # The modes differ by one loop bound, and the interpreter is slow.
+            if GPU or metafunc.function.__name__ in ("test_random_shapes", "test_query_types"):
+                cases.append(("triton", "fast"))
         metafunc.parametrize("subject", cases, ids="-".join, indirect=True)
 
 

@@ -111,6 +111,7 @@ def _audit(screen: Screen, metrics: Json) -> None:
         shown = [metrics["baseline"], *wording.challengers(metrics)[:1]]
         rows = [row for entry in metrics["audit"] for row in _audit_rows(entry, shown)]
         screen.table(header, rows, words=2)
+        screen.say("* A small group. (or N more): others may be as low.")
 
 
 def _audit_rows(entry: Json, methods: list[str]) -> Iterator[list[str]]:

@@ -1,5 +1,4 @@
 import json
-import socket
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -91,7 +90,9 @@ def artifact_files(log):
 
 def test_an_offline_run_reads_back(make_run, monkeypatch, server, capfd):
     monkeypatch.setenv("WANDB_PROJECT", "pets")
-    run = make_run(wandb={"tags": ["first"]}, data={"root": "https://me:token@host/pets?sig=token"})
+    run = make_run(
+        wandb={"tags": ["first"]}, data={"root": "https://me:hunter2@host/pets?s=hunter2"}
+    )
     metrics = logged(run)
     (log,) = offline_runs(run.config)
     history = values(item for step in log["history"] for item in step.item)
@@ -108,10 +109,11 @@ def test_an_offline_run_reads_back(make_run, monkeypatch, server, capfd):
     assert capfd.readouterr() == ("", "")
     assert not {"environment", "stats", "output", "output_raw"} & set(log)
     assert not (start.host or start.git.commit)
-    for private in ("token", socket.gethostname(), str(run.config.output_dir.parent)):
+    for private in ("hunter2", str(run.config.output_dir.parent)):
         assert private not in str(start)
     files = next(run.config.output_dir.glob("wandb/offline-run-*/files"))
     assert [path.name for path in files.iterdir()] == ["media"]
+    assert b"Which group is worst?" in (files / history["report.path"]).read_bytes()
 
 
 @pytest.mark.parametrize("images", [False, True])

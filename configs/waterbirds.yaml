@@ -4,6 +4,7 @@ data:
 methods: [zero_shot, group_prompts, fine_grained, dat_star, dat, balanced]
 settings:
   dat: {n: 56, k: 10, lambda_: 10}
+  dat_star: {wordings: [forest, woods, ocean, sea, beach, water]}  # chosen on the stand-in's val
   # The published prompts of these two baselines, misspelling included.
   orth_cali:
     class_prompts: ["This is a picture of a {class}."]

@@ -36,6 +36,12 @@ class DatSettings:
 
 
 @dataclass
+class DatStarSettings(DatSettings):
+    wordings: tuple[str, ...] = ()
+    """Those of task.attribute_wordings to infer the attribute by. By default, all."""
+
+
+@dataclass
 class DatEnsembleSettings(DatSettings):
     sets: PositiveInt = 16
     """Random reference sets per group."""
@@ -97,7 +103,7 @@ CATALOG: dict[str, tuple[str, type]] = {
     "group_prompts": ("group_prompts.GroupPrompts", NoSettings),
     "fine_grained": ("fine_grained.FineGrained", NoSettings),
     "dat": ("dat.Dat", DatSettings),
-    "dat_star": ("dat_star.DatStar", DatSettings),
+    "dat_star": ("dat_star.DatStar", DatStarSettings),
     "tie": ("tie.Tie", TrainPoolSettings),
     "tie_star": ("tie_star.TieStar", TrainPoolSettings),
     "orth_cali": ("orth_cali.OrthCali", OrthCaliSettings),

@@ -25,10 +25,6 @@ def attribute_embeddings(prompts: Prompts) -> Tensor:
     return normalize(total.index_add(0, wordings.parents, wordings.embeddings), dim=1)
 
 
-def zero_shot_attributes(prompts: Prompts, embeddings: Tensor) -> Tensor:
-    return (embeddings @ attribute_embeddings(prompts).T).argmax(1)
-
-
 def completed_attributes(prompts: Prompts, pool: Pool) -> Tensor:
     """[N]: the attributes of a pool whose classes are all known, with the blanks inferred.
 

@@ -20,15 +20,13 @@ from lightning_clip.methods.effects import Effects, Moments
 from lightning_clip.methods.groups import need_labels
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.sampling import even_rows, stratified_folds
+from lightning_clip.methods.sampling import CHUNK, FOLDS, even_rows, stratified_folds
 
-FOLDS = 5
 SHRINKAGES = (3, 0.03, 0.15, 0.7, 15)  # the first wins a tie
 SUPPRESSION = 1
 HALF_WEIGHT_SIZE = 8  # a group of n rows weighs n / (n + 8), so that a few rows cannot dominate
 ATTRIBUTE_RIDGE = 0.05  # where class and attribute always go together, the class gets the credit
 HELD_OUT = 8_000  # rows that the choices are made on
-CHUNK = 8_192
 
 
 class HeldOut(NamedTuple):
@@ -55,34 +53,33 @@ class Balanced(BalancedSettings, Method):
         labelled = pool[has_label]
         labelled = replace(labelled, attributes=completed_attributes(prompts, labelled))
         attributes = pool.attributes.masked_scatter(has_label, labelled.attributes)
-        self.prior = LabelFree().fit(prompts, replace(pool, attributes=attributes))
-        self.seen = labelled.labels.unique()  # [K], the classes that have a labelled image
+        self.prior = LabelFree()
+        prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes))[has_label]
+        self.seen, labels = labelled.labels.unique(return_inverse=True)  # K classes have an image
 
-        problem = _Problem(
-            self, replace(labelled, labels=torch.searchsorted(self.seen, labelled.labels))
-        )
+        problem = _Problem(replace(labelled, labels=labels), prior[:, self.seen])
         self.weight, self.bias, logits = problem.solve()  # [D + K, K], [K]
         return HeldOut(labelled[problem.rows], problem.folds, self.seen[logits.argmax(1)])
 
     def score(self, queries: Queries) -> Tensor:
         """Log probabilities. A class with no labelled image keeps the prior's."""
         prior = self.prior.score(queries).log_softmax(1)
-        logits = self.features(queries.embeddings, prior) @ self.weight + self.bias
+        logits = _features(queries.embeddings, prior[:, self.seen]) @ self.weight + self.bias
         among_seen = logits.log_softmax(1) + prior[:, self.seen].logsumexp(1, keepdim=True)
         return prior.index_copy(1, self.seen, among_seen)
 
-    def features(self, embeddings: Tensor, prior: Tensor) -> Tensor:
-        """[N, D + K]"""
-        logits = prior[:, self.seen]
-        return torch.cat([embeddings, logits - logits.mean(1, keepdim=True)], 1)
+
+def _features(embeddings: Tensor, prior: Tensor) -> Tensor:
+    """[N, D], [N, K] -> [N, D + K]"""
+    return torch.cat([embeddings, prior - prior.mean(1, keepdim=True)], 1)
 
 
 class _Problem:
     """One pass over the labelled rows gives each fold's moments; all fits come from those."""
 
-    def __init__(self, method: Balanced, pool: Pool) -> None:
-        self.method, self.pool = method, pool
-        self.classes, self.width = len(method.seen), int(pool.attributes.max()) + 1
+    def __init__(self, pool: Pool, prior: Tensor) -> None:
+        self.pool, self.prior = pool, prior
+        self.classes, self.width = prior.shape[1], int(pool.attributes.max()) + 1
         self.groups = pool.labels * self.width + pool.attributes
         folds = stratified_folds(self.groups, pool.units, FOLDS, pool.seed)
         rows = even_rows(self.groups, HELD_OUT, pool.seed)
@@ -158,8 +155,7 @@ class _Problem:
         return Moments(overlap.view(self.classes, -1), totals, weighted.T @ points)
 
     def _features(self, rows: Tensor) -> Tensor:
-        embeddings = self.pool.embeddings[rows]
-        return self.method.features(embeddings, self.method.prior.score(Queries(embeddings)))
+        return _features(self.pool.embeddings[rows], self.prior[rows])
 
     def _blocks(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The embedding's part and the prior's."""

@@ -86,7 +86,8 @@ class Dat(DatSettings, Method):
 
     def density_of(self, neighbors: Neighbors) -> Tensor:
         """`density`, from the `neighbors` of a variant with this n and metric and no smaller k."""
-        return self.by_group(self._index.score_neighbors(neighbors, self.estimator, self.k))
+        nearest = Neighbors(*(part[..., : self.k] for part in neighbors))
+        return self.by_group(self._index.score_neighbors(nearest, self.estimator))
 
     def cosines(self, embeddings: Tensor) -> Tensor:
         """[N, C, M], with the group prompts."""

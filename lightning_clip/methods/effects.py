@@ -45,7 +45,7 @@ class Moments:
         effects = torch.linalg.solve(gram.double(), self.totals.double()).float()
         mass = self.overlap.sum()
         noise = self.scatter.addmm(self.totals.T, effects, alpha=-1) / mass
-        spread = (self.scatter.diagonal().mean() / mass).clamp_min(1e-8)
+        spread = (self.scatter.diagonal().mean() / mass).clamp_min(1e-6)
         common = effects[count:].mean(0)
         return Effects(effects[:count] + common, effects[count:] - common, noise, spread)
 
@@ -62,10 +62,14 @@ class SoftModel:
         # The fewer images per dimension, the less their covariance can be trusted.
         self.doubt = 1 + embeddings.shape[1] / len(embeddings)
 
-    def effects(self, classes: Tensor, attributes: Tensor) -> Effects:
-        """From each row's probabilities, [N, C] and [N, M]."""
+    def effects(self, classes: Tensor, attributes: Tensor, held: Tensor | None = None) -> Effects:
+        """From each row's probabilities, [N, C] and [N, M], less the rows that `held` marks."""
+        scatter = self.scatter
+        if held is not None:
+            classes, attributes = classes * ~held[:, None], attributes * ~held[:, None]
+            scatter = scatter - self.points[held].T @ self.points[held]
         totals = torch.cat([classes, attributes], 1).T @ self.points
-        moments = Moments(classes.T @ attributes, totals, self.scatter)
+        moments = Moments(classes.T @ attributes, totals, scatter)
         return moments.effects(self.PRIOR_COUNT, self.PRIOR_COUNT)
 
 
@@ -75,5 +79,5 @@ def linear_discriminant(
     """Weight [D, K] and bias [K] of the log likelihoods of Gaussians with one covariance."""
     covariance = noise.clone()
     covariance.diagonal().add_(floor)
-    weight = torch.cholesky_solve(means.T, torch.linalg.cholesky(covariance))
+    weight = torch.cholesky_solve(means.T, torch.linalg.cholesky(covariance)).contiguous()
     return weight, -(means.T * weight).sum(0) / 2

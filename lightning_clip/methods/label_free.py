@@ -1,5 +1,6 @@
 """Zero-shot with the attribute taken out of the prompts, refined on unlabelled images."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,7 +13,7 @@ from lightning_clip.methods.attributes import SAMPLE, completed_attributes
 from lightning_clip.methods.base import Method, Pool, Queries
 from lightning_clip.methods.effects import SoftModel
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.sampling import random_rows
+from lightning_clip.methods.sampling import CHUNK, FOLDS, random_rows, stratified_folds
 from lightning_clip.methods.subspaces import orthonormal, without
 
 LOGIT_SCALE = 100  # CLIP's own
@@ -27,16 +28,28 @@ SUPPRESSION = 10
 @dataclass
 class LabelFree(LabelFreeSettings, Method):
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        """Reads no class. `balanced` passes the attributes it knows; the rest are inferred."""
-        names, self.parents = _finest_names(prompts)  # [S, D], [S]
-        self.class_count = len(prompts.task.classes)
-        spurious = _attribute_span(prompts)
-        self.weight = LOGIT_SCALE * without(names, spurious).T  # [D, S]
-        self.bias = torch.zeros(len(names))
-        if len(pool) > 1:
-            everything = torch.ones(len(pool), dtype=torch.bool)
-            self._self_train(prompts, pool[random_rows(everything, SAMPLE, pool.seed)], spurious)
+        self._adapt(prompts, pool)
         return self
+
+    def cross_fit(self, prompts: Prompts, pool: Pool) -> Tensor:
+        """Fit, and score the pool, [N, C], as if its images were new.
+
+        An image that helped to make a prototype would score far more surely than a new one does.
+        """
+        adapted = self._adapt(prompts, pool)
+        scores = torch.cat([self.score(Queries(part)) for part in pool.embeddings.split(CHUNK)])
+        if adapted is None:
+            return scores
+        rows, prototypes = adapted
+        embeddings = pool.embeddings[rows]
+        guesses = self.name_logits(embeddings).exp()
+        folds = stratified_folds(guesses.argmax(1), pool.units[rows], FOLDS, pool.seed)
+        for fold in folds.unique():
+            held, other = folds == fold, copy(self)
+            if not held.all():
+                other.weight, other.bias = prototypes.added(guesses, held)
+                scores[rows[held]] = other.score(Queries(embeddings[held]))
+        return scores
 
     def score(self, queries: Queries) -> Tensor:
         return self.class_logits(self.name_logits(queries.embeddings))
@@ -46,22 +59,47 @@ class LabelFree(LabelFreeSettings, Method):
         return (embeddings @ self.weight + self.bias).log_softmax(1).clamp_min(MIN_LOGIT)
 
     def class_logits(self, name_logits: Tensor) -> Tensor:
-        """[N, C] log of the mean probability of a class's names: more names are no advantage."""
+        """[N, C] from the total probability of a class's names, discounted for their number."""
         members = one_hot(self.parents, self.class_count).float()
-        return (name_logits.exp() @ (members / members.sum(0))).log()
+        return (name_logits.exp() @ (members / members.sum(0).sqrt())).log()
 
-    def _self_train(self, prompts: Prompts, pool: Pool, spurious: Tensor) -> None:
-        """Add a prototype of each name's images, by expectation-maximisation from the prompts."""
-        guessed = replace(pool, labels=self.score(Queries(pool.embeddings)).argmax(1))
+    def _adapt(self, prompts: Prompts, pool: Pool) -> tuple[Tensor, "_Prototypes"] | None:
+        """Expectation-maximisation from the prompts. Returns the rows it used, and their model.
+
+        It reads no class. `balanced` passes the attributes it knows; the rest are inferred.
+        """
+        names, self.parents = _finest_names(prompts)  # [S, D], [S]
+        self.class_count = len(prompts.task.classes)
+        spurious = _attribute_span(prompts)
+        self.weight = LOGIT_SCALE * without(names, spurious).T.contiguous()  # [D, S]
+        self.bias = torch.zeros(len(names))
+        if len(pool) < 2:
+            return None
+        rows = random_rows(torch.ones(len(pool), dtype=torch.bool), SAMPLE, pool.seed)
+        embeddings = pool.embeddings[rows]
+        guessed = replace(pool[rows], labels=self.score(Queries(embeddings)).argmax(1))
         attributes = one_hot(completed_attributes(prompts, guessed)).float()
-        model = SoftModel(without(pool.embeddings, spurious))
-        text_weight = self.weight
-        self.bias = text_bias = -CENTRING * model.centre @ text_weight
+        model = SoftModel(without(embeddings, spurious))
+        self.bias = -CENTRING * model.centre @ self.weight
+        prototypes = _Prototypes(model, attributes, self.weight, self.bias)
         for _ in range(ROUNDS):
-            effects = model.effects(self.name_logits(pool.embeddings).exp(), attributes)
-            weight, bias = effects.discriminant(SHRINKAGE * model.doubt, SUPPRESSION)
-            self.weight = text_weight + IMAGE_WEIGHT * weight
-            self.bias = text_bias + IMAGE_WEIGHT * (bias - model.centre @ weight)
+            self.weight, self.bias = prototypes.added(self.name_logits(embeddings).exp())
+        return rows, prototypes
+
+
+@dataclass(frozen=True)
+class _Prototypes:
+    model: SoftModel
+    attributes: Tensor  # [N, M]
+    text_weight: Tensor  # [D, S]
+    text_bias: Tensor  # [S]
+
+    def added(self, guesses: Tensor, held: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Weight and bias of the prompts, plus those of the images guessed, [N, S], to match."""
+        effects = self.model.effects(guesses, self.attributes, held)
+        weight, bias = effects.discriminant(SHRINKAGE * self.model.doubt, SUPPRESSION)
+        bias -= self.model.centre @ weight
+        return self.text_weight + IMAGE_WEIGHT * weight, self.text_bias + IMAGE_WEIGHT * bias
 
 
 def _finest_names(prompts: Prompts) -> tuple[Tensor, Tensor]:

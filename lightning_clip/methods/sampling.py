@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+FOLDS = 5
+CHUNK = 8_192  # rows that a pass over a pool reads at a time
+
 
 def generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)

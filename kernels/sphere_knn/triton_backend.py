@@ -53,7 +53,8 @@ def _kernel_scores(plan: Plan, queries: Tensor, bank: Bank, density: Density) ->
 def _chunks(count: int, bank: Bank, plan: Plan) -> Iterator[slice]:
     # Sorting and scoring a list of neighbours takes several copies of it.
     results = len(bank) * max(8 * plan.main.tiles.slots, 1)
-    return spans(count, _CHUNK_ELEMENTS // max(bank.means.shape[1], results))
+    rows = _CHUNK_ELEMENTS // max(bank.means.shape[1], results)
+    return spans(count, max(rows, plan.main.tiles.rows))
 
 
 def _declined_rows(results: Tensor, bank: Bank, plan: Plan) -> Iterator[Tensor]:

@@ -1,0 +1,127 @@
+"""From rows to captions: choose the preambles, fill the cache, trim and embed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+from torch import Tensor
+
+from lightning_clip.cache import Cache
+from lightning_clip.captioning import auto
+from lightning_clip.captioning.trimming import Trimmer
+from lightning_clip.config.run import Config
+from lightning_clip.console import log
+from lightning_clip.encoded import Captions
+from lightning_clip.encoding import DECODING_VERSION
+from lightning_clip.errors import UserError
+from lightning_clip.methods.prompts import Prompts
+from lightning_clip.models.backbone import load_backbone
+from lightning_clip.models.base import ImageModule
+from lightning_clip.models.blip_files import BlipFiles
+from lightning_clip.models.ranks import Ranks
+
+
+def download(config: Config) -> None:
+    BlipFiles(config.blip.model)
+
+
+def check(config: Config) -> None:
+    """Raise `UserError` for what would otherwise fail after the images are encoded."""
+    blip, files = config.blip, BlipFiles(config.blip.model)
+    if blip.resolution and blip.resolution % files.patch_size:
+        raise UserError(
+            f"blip.resolution is {blip.resolution}, so BLIP would miss the image's edge. "
+            f"Use a multiple of {files.patch_size}, such as 224."
+        )
+    backbone = load_backbone(config.model, config.cache_dir)
+    for preamble in auto.candidates(config.task) if blip.preambles == "auto" else blip.preambles:
+        if 1 + len(files.tokens(preamble)) + blip.max_new_tokens > files.max_tokens:
+            reader = blip.model
+        elif not backbone.fits(preamble + " a" * blip.max_new_tokens):
+            reader = config.model.name
+        else:
+            continue
+        raise UserError(
+            f"The preamble {preamble!r:.80} and {blip.max_new_tokens} more tokens are too long "
+            f"for {reader}. Shorten it in blip.preambles, or lower blip.max_new_tokens."
+        )
+
+
+def caption(
+    config: Config,
+    table: pd.DataFrame,
+    rows: Tensor,
+    embeddings: Tensor,
+    prompts: Prompts,
+    ranks: Ranks,
+) -> Captions:
+    """Captions of `rows` of the table, whose images have `embeddings`. Every rank must call it."""
+    captioner = _Captioner(config, BlipFiles(config.blip.model), table, prompts, ranks)
+    preambles = config.blip.preambles
+    if preambles == "auto":
+        preambles = [_best_preamble(captioner, rows, embeddings)]
+
+    texts: list[list[str] | None] = [None] * len(table)
+    vectors = embeddings.new_zeros(len(table), len(preambles), embeddings.shape[1])
+    if len(rows):
+        found, vectors[rows] = captioner(rows, preambles, "Captioning")
+        for row, captions in zip(rows.tolist(), found, strict=True):
+            texts[row] = captions
+    return Captions(list(preambles), texts, vectors)
+
+
+@dataclass
+class _Captioner:
+    config: Config
+    files: BlipFiles
+    table: pd.DataFrame
+    prompts: Prompts
+    ranks: Ranks
+
+    def __call__(
+        self, rows: Tensor, preambles: Sequence[str], description: str
+    ) -> tuple[list[list[str]], Tensor]:
+        """[N][P] captions, and their embeddings [N, P, D]."""
+        images = self.table.iloc[rows.numpy()]
+        caches = [self._cache(preamble) for preamble in preambles]
+        self.ranks.fill(caches, images, lambda: self._load(preambles), description)
+        trim = Trimmer(self.prompts.task, self.config.blip.max_words)
+        columns = [
+            [(preamble + trim(text)).strip() for text in cache.read_texts(list(images["_digest"]))]
+            for preamble, cache in zip(preambles, caches, strict=True)
+        ]
+        texts = [list(captions) for captions in zip(*columns, strict=True)]
+        vectors = self.prompts.embed([text for captions in texts for text in captions])
+        return texts, vectors.unflatten(0, (len(texts), -1))
+
+    def _cache(self, preamble: str) -> Cache:
+        """It holds whole completions, so that another task or `max_words` captions nothing."""
+        blip = self.config.blip
+        identity = {
+            "model": self.files.digest(self.config.cache_dir),
+            "preamble": self.files.tokens(preamble),
+            "resolution": blip.resolution or self.files.resolution,
+            "max_new_tokens": blip.max_new_tokens,
+            "beams": blip.beams,
+            "precision": self.ranks.precision,
+            "decoding": DECODING_VERSION,
+        }
+        return Cache(self.config.cache_dir, "captions", identity)
+
+    def _load(self, preambles: Sequence[str]) -> ImageModule:
+        from lightning_clip.models.blip import BlipCaptioner  # takes seconds to import
+
+        return BlipCaptioner(self.files, self.config.blip, preambles)
+
+
+def _best_preamble(captioner: _Captioner, rows: Tensor, embeddings: Tensor) -> str:
+    config, prompts = captioner.config, captioner.prompts
+    candidates = auto.candidates(prompts.task)
+    sample = auto.draw_sample(config, captioner.table, rows, embeddings, prompts)
+    _, vectors = captioner(sample.rows, candidates, "Trying preambles")
+    merits = [auto.merit(prompts, sample, captions) for captions in vectors.unbind(1)]
+    ranking = sorted(zip(candidates, merits, strict=True), key=lambda pair: -pair[1])
+    if captioner.ranks.is_first:
+        listed = ", ".join(f"{preamble!r} {merit:.0%}" for preamble, merit in ranking)
+        log.info("Preambles on %d images, the first being used: %s.", len(sample.rows), listed)
+    return ranking[0][0]

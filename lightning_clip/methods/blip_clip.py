@@ -1,0 +1,120 @@
+"""BLIP-CLIP: the captions of labelled images vote on a query, by their CLIP text embeddings.
+
+Short captions repeat, so each distinct one is kept once, with its count in every class. The
+order of the pool then never decides which of several equal captions is a neighbour.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot
+
+from lightning_clip.config.blip import BlipClipSettings
+from lightning_clip.console import log
+from lightning_clip.errors import some
+from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.groups import need_labels
+from lightning_clip.methods.label_free import _attribute_span
+from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.subspaces import without
+from sphere_knn import DensityIndex
+
+MIN_WEIGHT = 1e-6  # so that neighbours that are all equally far still vote
+
+
+@dataclass
+class BlipClip(BlipClipSettings, Method):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def queries(self, queries: Queries) -> Tensor:
+        """[N, sets, D]: what is compared with each set of captions."""
+
+    def fit(self, prompts: Prompts, pool: Pool) -> Self:
+        need_labels(self.name, self, pool)
+        seen = set(pool.labels.tolist())
+        if unseen := [name for y, name in enumerate(prompts.task.classes) if y not in seen]:
+            log.warning(f"{self.name} has no image of {some(unseen)}, so it never predicts them.")
+        return self.remember(prompts, pool[pool.labels != UNKNOWN])
+
+    def remember(self, prompts: Prompts, pool: Pool) -> Self:
+        """`fit` without its checks, for a pool whose classes are all known."""
+        assert pool.captions is not None
+        labels = one_hot(pool.labels, len(prompts.task.classes)).float()
+        sets = [_distinct(captions, labels) for captions in self._sets(pool.captions).unbind(1)]
+        self.sizes = [len(captions) for captions, _ in sets]
+        self.captions, self.counts = map(torch.cat, zip(*sets, strict=True))  # [R, D], [R, C]
+        # [K, D]; the attributes' words say which directions to ignore, so no label is needed.
+        self.spurious = _attribute_span(prompts) if self.vote == "balanced" else self.captions[:0]
+        vars(self).pop("_indices", None)
+        return self
+
+    def score(self, queries: Queries) -> Tensor:
+        """[N, C]: each class's share of the vote."""
+        sets = without(self.queries(queries), self.spurious).unbind(1)
+        shares = []
+        for points, index, counts in zip(
+            sets, self._indices, self.counts.split(self.sizes), strict=True
+        ):
+            distances, nearest = (found[:, 0] for found in index.neighbors(points))  # [N, k + 1]
+            if self.vote == "plain":
+                votes = _plain_votes(counts[nearest], self.k)
+            else:
+                votes = _balanced_votes(counts[nearest], distances) / counts.sum(0).clamp_min(1)
+            shares.append(normalize(votes, p=1, dim=1))
+        return torch.stack(shares).mean(0)
+
+    def _sets(self, captions: Tensor) -> Tensor:  # [N, P, D] -> [N, sets, D]
+        if self.merge == "votes":
+            return captions
+        return normalize(captions.mean(1, keepdim=True), dim=2)
+
+    @cached_property
+    def _indices(self) -> list[DensityIndex]:
+        sets = without(self.captions, self.spurious).split(self.sizes)
+        return [DensityIndex([rows], min(self.k + 1, len(rows)), "chord") for rows in sets]
+
+
+@dataclass
+class BlipClipImage(BlipClip):
+    """Image to caption. Only the pool is captioned."""
+
+    name: ClassVar[str] = "blip_clip_image"
+    uses: ClassVar[frozenset[Input]] = frozenset({"class", "captions"})
+
+    def queries(self, queries: Queries) -> Tensor:
+        return queries.embeddings[:, None].expand(-1, len(self.sizes), -1)
+
+
+@dataclass
+class BlipClipCaption(BlipClip):
+    """Caption to caption."""
+
+    name: ClassVar[str] = "blip_clip_caption"
+    uses: ClassVar[frozenset[Input]] = frozenset({"class", "captions", "test captions"})
+
+    def queries(self, queries: Queries) -> Tensor:
+        assert queries.captions is not None
+        return self._sets(queries.captions)
+
+
+def _distinct(captions: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, D] and one-hot [N, C] -> the distinct rows [R, D], and their class counts [R, C]."""
+    rows, inverse = captions.unique(dim=0, return_inverse=True)
+    return rows, labels.new_zeros(len(rows), labels.shape[1]).index_add(0, inverse, labels)
+
+
+def _plain_votes(counts: Tensor, k: int) -> Tensor:
+    """[N, neighbours, C] -> [N, C]. Images that tie for the last of the k places share them."""
+    images = counts.sum(2)
+    places_left = k - (images.cumsum(1) - images)
+    return (counts * (places_left / images).clamp(0, 1)[..., None]).sum(1)
+
+
+def _balanced_votes(counts: Tensor, distances: Tensor) -> Tensor:
+    """[N, neighbours, C] -> [N, C]. A caption weighs as much as it is nearer than the last one."""
+    return (counts * (distances[:, -1:] - distances + MIN_WEIGHT)[..., None]).sum(1)

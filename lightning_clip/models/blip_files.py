@@ -1,0 +1,69 @@
+"""A BLIP checkpoint on disk. Transformers is not imported, so a fully cached run stays quick."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from lightning_clip.errors import UserError
+from lightning_clip.models.weights import digest_weights, fetch
+
+NEEDED = ["config.json", "tokenizer.json", "*processor_config.json", "*.safetensors"]
+
+
+class BlipFiles:
+    def __init__(self, model: str) -> None:
+        """Downloads the model unless it is a folder or already in the Hugging Face cache."""
+        if Path(model).is_absolute():
+            self.folder = _complete(Path(model))
+        else:
+            self.folder = fetch(model, lambda: _snapshot(model))
+        try:
+            config = json.loads((self.folder / "config.json").read_bytes())
+            self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise UserError(f"{self.folder}: {error}. Get the model's files again.") from error
+        if "BlipForConditionalGeneration" not in config.get("architectures", []):
+            raise UserError(
+                f"{model} is not a BLIP captioning model. Set blip.model to one whose "
+                "architecture is BlipForConditionalGeneration."
+            )
+        self.config = config
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+
+    @cached_property
+    def resolution(self) -> int:
+        """The size that the model was trained at."""
+        return self.config["vision_config"].get("image_size", 384)
+
+    @cached_property
+    def patch_size(self) -> int:
+        return self.config["vision_config"].get("patch_size", 16)
+
+    @cached_property
+    def max_tokens(self) -> int:
+        return self.config["text_config"].get("max_position_embeddings", 512)
+
+    def tokens(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def digest(self, cache_dir: Path) -> str:
+        files = [file for pattern in NEEDED for file in self.folder.glob(pattern)]
+        return digest_weights(files, cache_dir)
+
+
+def _snapshot(model: str) -> Path:
+    return _complete(Path(snapshot_download(model, allow_patterns=[*NEEDED, "*.index.json"])))
+
+
+def _complete(folder: Path) -> Path:
+    for pattern in NEEDED:
+        if not any(folder.glob(pattern)):
+            raise UserError(
+                f"{folder} has no {pattern}. blip.model needs a model and its processor as "
+                "save_pretrained writes them."
+            )
+    return folder

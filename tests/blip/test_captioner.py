@@ -1,0 +1,81 @@
+"""The captioner against Transformers' own `generate`, one image and one preamble at a time."""
+
+import pickle
+import shutil
+
+import pytest
+import torch
+from lightning import Trainer
+from safetensors.torch import load_file, save_file
+from transformers import BlipForConditionalGeneration, BlipProcessor
+
+from lightning_clip.config.blip import BlipConfig
+from lightning_clip.errors import UserError
+from lightning_clip.models.blip import BlipCaptioner
+from lightning_clip.models.blip_files import BlipFiles
+
+PREAMBLES = ["a photo", "this is my pet called a", "my pet", ""]
+
+
+def captioner(folder, preambles=PREAMBLES, **options):
+    return BlipCaptioner(BlipFiles(folder), BlipConfig(max_new_tokens=6, **options), preambles)
+
+
+def pixels(module, pictures):
+    return torch.stack([module.preprocess(picture) for picture in pictures])
+
+
+@pytest.mark.parametrize(("beams", "size", "count"), [(1, 32, 9), (3, 32, 3), (1, 16, 3)])
+def test_batched_captions_equal_stock_ones_made_alone(tiny_blip, pictures, beams, size, count):
+    model = BlipForConditionalGeneration.from_pretrained(tiny_blip)
+    processor = BlipProcessor.from_pretrained(tiny_blip)
+
+    def stock(picture, preamble):
+        inputs = processor.image_processor(picture, size=[size, size], return_tensors="pt")
+        ids = processor.tokenizer(preamble, return_tensors="pt").input_ids
+        [output] = model.generate(
+            inputs.pixel_values, ids, None, True, max_new_tokens=6, num_beams=beams
+        )
+        return processor.decode(output, skip_special_tokens=True)
+
+    module = captioner(tiny_blip, beams=beams, resolution=size)
+    columns = module(pixels(module, pictures[:count]))
+    for preamble, completions in zip(PREAMBLES, columns, strict=True):
+        expected = [stock(picture, preamble) for picture in pictures[:count]]
+        assert [preamble + completion for completion in completions] == expected
+    assert any(len(set(column)) > 2 for column in columns), "captions must depend on the image"
+
+
+def test_preambles_share_one_vision_pass(tiny_blip, pictures, captioned):
+    module = captioner(tiny_blip)
+    module(pixels(module, pictures[:5]))
+    assert captioned == [5]
+
+
+def test_preprocessing_reaches_spawned_workers(tiny_blip, pictures):
+    preprocess = pickle.loads(pickle.dumps(captioner(tiny_blip).preprocess))
+    found = preprocess(pictures[0])
+    assert (found.dtype, found.shape) == (torch.uint8, (3, 32, 32))
+
+
+def test_bf16_keeps_logits_in_float32(tiny_blip, pictures):
+    module = captioner(tiny_blip, ["a photo"])
+    batch = pixels(module, pictures[:8])
+    [exact] = module(batch)
+    types = set()
+    module.model.text_decoder.cls.register_forward_hook(lambda *call: types.add(call[2].dtype))
+    trainer = Trainer(accelerator="cpu", precision="bf16-true", barebones=True)
+    [[rounded]] = trainer.predict(module, iter([batch]))
+    assert (module.dtype, types) == (torch.bfloat16, {torch.float32})
+    assert sum(a == b for a, b in zip(exact, rounded, strict=True)) >= 4
+
+
+def test_incomplete_weights_are_refused(tiny_blip, tmp_path):
+    file = shutil.copytree(tiny_blip, tmp_path / "blip") / "model.safetensors"
+    weights = {name: w.clone() for name, w in load_file(file).items() if "post_layer" not in name}
+    save_file(weights, file)
+    with pytest.raises(UserError, match=r"no weights for 'vision_model\.post_layernorm"):
+        captioner(str(file.parent))
+    file.write_bytes(file.read_bytes()[:200])
+    with pytest.raises(UserError, match="Get the model's files again"):
+        captioner(str(file.parent))

@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test trials lint
 
 demo: $(VENV)/installed
 	$(BIN)/python -m lightning_clip predict --config demo.yaml
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest --numprocesses 2
+
+trials: $(VENV)/installed
+	LIGHTNING_CLIP_TRIALS=1 $(BIN)/python -m pytest tests/job/test_trials.py
+	$(BIN)/python benchmarks/job/scale.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

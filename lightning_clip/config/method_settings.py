@@ -16,7 +16,7 @@ BUILT_IN = "lightning_clip.methods"
 def method_class(name: str) -> type:
     """The class behind a built-in name, or behind package.module.Class."""
     if name in CATALOG:
-        return resolve_name(f"{BUILT_IN}.{CATALOG[name][0]}")
+        return resolve_name(f"{BUILT_IN}.{CATALOG[name][0].replace('.', ':')}")
     if "." not in name:
         raise UserError(f"There is no method {name!r}. {suggest(name, CATALOG)}")
     try:

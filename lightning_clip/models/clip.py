@@ -1,10 +1,13 @@
 """The frozen image encoder."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_clip.models.backbone import Backbone
+from lightning_clip.config.run import ModelConfig, default_cache_dir
+from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.models.base import ImageModule
 
 
@@ -19,6 +22,13 @@ class ClipEncoder(ImageModule):
             [backbone.preprocessing.scale, backbone.preprocessing.offset]
         )
         self.freeze()
+
+    @classmethod
+    def from_pretrained(cls, name: str = "ViT-B-32", pretrained: str = "openai") -> Self:
+        """The arguments are those of a config's `model`."""
+        return cls(
+            load_backbone(ModelConfig(name=name, pretrained=pretrained), default_cache_dir())
+        )
 
     def forward(self, pixels: Tensor) -> tuple[Tensor]:  # uint8 [B, 3, H, W] -> unit rows [B, D]
         self.normalisation = self.normalisation.to(pixels.device)

@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -162,6 +163,8 @@ def _launcher() -> ClusterEnvironment | None:
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
     if SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1:
+        if "SLURM_NTASKS_PER_NODE" not in os.environ:
+            raise UserError("Ask SLURM for --ntasks-per-node, one task for each GPU, not --ntasks.")
         return SLURMEnvironment(auto_requeue=False)
     return None
 
@@ -169,7 +172,10 @@ def _launcher() -> ClusterEnvironment | None:
 def _shape(config: TrainerConfig) -> tuple[int | list[int], int]:
     """Devices per node, and nodes. Under a launcher they must be the ones that it started."""
     if (launcher := _launcher()) is None:
-        every = torch.cuda.device_count() if hardware.device_type(config) == "cuda" else 1
+        is_script = not _IS_INTERACTIVE  # a notebook cannot be started again for each rank
+        every = (
+            torch.cuda.device_count() if is_script and hardware.device_type(config) == "cuda" else 1
+        )
         return every if config.devices == "auto" else config.devices, config.num_nodes or 1
     nodes_variable = (
         "SLURM_NNODES" if isinstance(launcher, SLURMEnvironment) else "GROUP_WORLD_SIZE"

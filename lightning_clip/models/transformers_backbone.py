@@ -39,12 +39,11 @@ class TransformersBackbone(Backbone):
 
     def encode_texts(self, texts: Sequence[str], device: torch.device) -> Tensor:
         # SigLIP pools its last position, so it must see the padding that it was trained with.
-        padding = "max_length" if "siglip" in self.model.config.model_type else "longest"
+        is_fixed = "siglip" in self.model.config.model_type
         tokens = self.tokenizer(
             list(texts),
-            padding=padding,
-            truncation=True,
-            max_length=self.max_tokens,
+            padding="max_length" if is_fixed else "longest",
+            max_length=self.max_tokens if is_fixed else None,
             return_tensors="pt",
         )
         return self.model.to(device).get_text_features(**tokens.to(device)).pooler_output

@@ -15,8 +15,6 @@ from torch.utils.data import DataLoader
 import lightning_clip
 from lightning_clip import UserError
 from lightning_clip.config.methods import CATALOG
-from lightning_clip.config.run import ModelConfig
-from lightning_clip.models.backbone import load_backbone
 
 STANDALONE = [name for name in CATALOG if name != "tie" and not name.startswith("blip")]
 
@@ -72,7 +70,13 @@ def test_fitting_on_embeddings_equals_the_main_job(predict, pets, tiny_clip):
     pool = pets[pets.split != "test"]
     indices = torch.tensor((pool.label == "dog").astype(int).tolist())
     lightning_clip.fit(
-        "balanced", by_key.loc[pool.file], indices, pool.attribute, pool.split, config="pets.yaml"
+        "balanced",
+        by_key.loc[pool.file],
+        indices,
+        pool.attribute,
+        pool.split,
+        pool.file,
+        config="pets.yaml",
     ).save("mine")
     found = lightning_clip.classify_embeddings("mine", by_key.loc[run.index].to_numpy())
     np.testing.assert_allclose(found["score:dog"], run["balanced:dog"], atol=1e-3)
@@ -86,7 +90,7 @@ def test_fitting_on_embeddings_equals_the_main_job(predict, pets, tiny_clip):
 def test_the_modules_work_in_a_users_own_trainer(predict, tiny_clip, precision):
     run = predict()
     trainer = Trainer(accelerator="cpu", barebones=True, precision=precision)
-    encoder = lightning_clip.ClipEncoder(load_backbone(ModelConfig(name=tiny_clip), Path("cache")))
+    encoder = lightning_clip.ClipEncoder.from_pretrained(tiny_clip)
     images = [encoder.preprocess(Image.open(f"pets/{key}")) for key in run.index]
     embeddings = torch.cat([rows for (rows,) in trainer.predict(encoder, DataLoader(images, 5))])
     method = lightning_clip.Classifier.load("out/classifiers/balanced").method
@@ -111,3 +115,17 @@ def test_the_walk_from_photos_to_a_classifier(cli, pets, tiny_clip, draw):
             exec(text, namespace)
     assert pd.read_parquet("new.parquet").prediction.tolist() == ["dog"]
     assert namespace["table"].prediction.tolist() == ["dog"]
+
+
+def test_the_examples_of_the_python_page(tiny_clip, capsys):
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8")
+    Path("demo.yaml").write_text(
+        f"extends: demo.yaml\nmodel: {{name: '{tiny_clip}'}}\ndata: {{max_per_group: 8}}"
+    )
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    namespace = {}
+    exec(code.replace('"ViT-B-32"', repr(tiny_clip)), namespace)
+    assert namespace["mine"].classes == ["circle", "triangle"]
+    torch.testing.assert_close(
+        namespace["embeddings"], namespace["data"].embeddings[namespace["rows"]], atol=0.02, rtol=0
+    )

@@ -68,7 +68,11 @@ def test_slurm_tasks_finish_when_one_has_nothing_to_do(cli, predict, start, draw
     assert cli(*PREDICT).error is None
     draw(1000).save("pets/test.0.png")
     job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "job"}
-    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {
+        "SLURM_NTASKS_PER_NODE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
     tasks = [
         start("-m", "lightning_clip", *PREDICT, SLURM_PROCID=rank, SLURM_LOCALID=rank, **job)
         for rank in "01"

@@ -1,0 +1,85 @@
+"""Zero-shot accuracy on the same shards, as whole processes: lightning_clip and CLIP_benchmark.
+
+CLIP_benchmark 1.6.2 needs numpy below 2.3, so it lives in an environment of its own.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from measure import Cost, measure, ours, publish
+
+from lightning_clip.config.load import load_config
+from lightning_clip.data import pack
+from lightning_clip.data.load import load_dataset
+
+PROMPTS = ("a photo of a {c}.", "This is the image of a {c}.")
+
+
+def write_shards(root: Path, images: int | None, folder: Path) -> int:
+    """The test split in CLIP_benchmark's layout, with a shard for each of its workers."""
+    dataset = load_dataset(load_config("waterbirds.yaml", {"data": {"root": str(root)}}))
+    rows = dataset.table[dataset.table["split"] == "test"]
+    rows = rows.sample(images, random_state=0) if images else rows
+    samples = [
+        {"__key__": str(row), "cls": str(label).encode(), **pack.image_member(Path(path))}
+        for row, label, path in rows[["label", "_path"]].itertuples()
+    ]
+    for shard in range(4):
+        pack.write_shards(samples[shard::4], iter([folder / f"test/{shard}.tar"]))
+    (folder / "test/nshards.txt").write_text("4")
+    (folder / "classnames.txt").write_text("\n".join(dataset.task.classes))
+    return len(rows)
+
+
+def run_ours(folder: Path, prompt: str) -> tuple[Cost, float]:
+    (folder / "shards/zeroshot_classification_templates.txt").write_text(prompt)
+    cost = ours("predict", "--data.root", "shards", "--cache_dir", "cache", folder=folder)
+    metrics = json.loads((folder / "runs/run/metrics.json").read_text())
+    return cost, metrics["methods"]["zero_shot"]["mean"]
+
+
+def run_peer(peer: Path, folder: Path, *flags: str) -> tuple[Cost, float]:
+    data = (
+        "--dataset",
+        "wds/birds",
+        "--dataset_root",
+        "shards",
+        "--task",
+        "zeroshot_classification",
+    )
+    model = ("--model", "ViT-B-32-quickgelu", "--pretrained", "openai")
+    cost = measure(peer, "eval", *data, *model, "--output", "peer.json", *flags, folder=folder)
+    return cost, json.loads((folder / "peer.json").read_text())["metrics"]["acc1"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path, help="images in the Waterbirds layout")
+    parser.add_argument("peer", type=Path, help="the clip_benchmark executable")
+    parser.add_argument("--images", type=int, help="a sample of the test split")
+    parser.add_argument("--float32-only", action="store_true", help="leave out the peer's autocast")
+    options = parser.parse_args()
+    peer = options.peer.absolute()
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        count = write_shards(options.root, options.images, folder / "shards")
+        results = {"lightning_clip, empty cache": run_ours(folder, PROMPTS[0])}
+        results["CLIP_benchmark --no_amp"] = run_peer(peer, folder, "--no_amp")
+        if not options.float32_only:
+            results["CLIP_benchmark, defaults"] = run_peer(peer, folder)
+        accuracies = [accuracy for _, accuracy in results.values()]
+        assert max(accuracies) - min(accuracies) <= 0.01 + 2 / count, accuracies
+        results["lightning_clip, warm cache, other prompt"] = run_ours(folder, PROMPTS[1])
+    peers = {name: cost.seconds for name, (cost, _) in results.items() if name.startswith("CLIP")}
+    rows = [
+        {"run": name, "seconds": f"{cost.seconds:.1f}", "accuracy": f"{accuracy:.1%}"}
+        | {f"speed-up over {peer}": f"{t / cost.seconds:.2f}x" for peer, t in peers.items()}
+        for name, (cost, accuracy) in results.items()
+    ]
+    publish(f"peer-{count}", f"Zero-shot on {count:,} images, ViT-B/32, one run each.", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -71,21 +71,22 @@ def _read_words(path: Path) -> list[str]:
 class _Ranking:
     name: str
     wrong: np.ndarray  # [N]
-    scores: np.ndarray  # [W], each word's AUC
+    gaps: np.ndarray  # [W], the errors' mean cosine to each word, less the other images'
+    aucs: np.ndarray  # [W]
     variance: float  # of the AUC of a word that has nothing to do with the errors
 
     def describe(self, words: list[str], tests: int) -> dict[str, Any]:
+        """The AUC tells a word from chance. It cannot order them: a strong cue gives many a 1."""
         threshold = 0.5 + ndtri(1 - FALSE_ALARMS / tests) * np.sqrt(self.variance)  # Bonferroni
+        clear = self.aucs > threshold
+        columns = zip(words, self.gaps.tolist(), self.aucs.tolist(), clear.tolist(), strict=True)
+        rows = [dict(zip(("word", "gap", "auc", "clear"), row, strict=True)) for row in columns]
         return {
             "class": self.name,
             "count": len(self.wrong),
             "errors": int(self.wrong.sum()),
-            "clear_above": float(min(threshold, 1)),
-            "clear": bool(self.scores.max() > threshold),
-            "words": [
-                {"word": words[w], "auc": float(self.scores[w])}
-                for w in np.argsort(-self.scores, kind="stable")
-            ],
+            "clear": bool(clear.any()),
+            "words": sorted(rows, key=lambda row: (not row["clear"], -row["gap"])),
         }
 
 
@@ -99,11 +100,15 @@ def _rank_classes(data: Encoded, rows: Tensor, words: list[str], texts: Tensor) 
         images = data.embeddings[own]
         wrong = ((images @ data.prompts.classes.T).argmax(1) != label).numpy()
         if min(wrong.sum(), (~wrong).sum()) >= MIN_SIDE:
-            parts = [auc((part @ images.T).numpy(), wrong) for part in texts.split(256)]
+            gaps = (texts @ (images[wrong].mean(0) - images[~wrong].mean(0))).numpy()
+            aucs = np.concatenate(
+                [auc((part @ images.T).numpy(), wrong) for part in texts.split(256)]
+            )
             variance = _null_variance(wrong, data.column("unit", own).numpy())
-            rankings.append(ranking := _Ranking(name, wrong, np.concatenate(parts), variance))
-            cost = _cost(images @ texts[ranking.scores.argmax()], wrong)
-            classes.append(ranking.describe(words, tests) | cost)
+            rankings.append(_Ranking(name, wrong, gaps, aucs, variance))
+            entry = rankings[-1].describe(words, tests)
+            first = texts[words.index(entry["words"][0]["word"])]
+            classes.append(entry | _cost(images @ first, wrong))
     classes.sort(key=lambda entry: (not entry["clear"], -entry["errors"] / entry["count"]))
     together = _pooled(rankings).describe(words, tests) if len(rankings) > 2 else None
     return {"classes": classes, "together": together}
@@ -124,13 +129,13 @@ def _cost(cosines: Tensor, wrong: np.ndarray) -> dict[str, float]:
 def _pooled(rankings: list[_Ranking]) -> _Ranking:
     """A cue that many small classes share may stand out in none of them alone."""
     weights = np.array([1 / ranking.variance for ranking in rankings])
-    scores = np.average([ranking.scores for ranking in rankings], axis=0, weights=weights)
+    gaps, aucs = np.average([(r.gaps, r.aucs) for r in rankings], axis=0, weights=weights)
     wrong = np.concatenate([ranking.wrong for ranking in rankings])
-    return _Ranking("all together", wrong, scores, 1 / weights.sum())
+    return _Ranking("all together", wrong, gaps, aucs, 1 / weights.sum())
 
 
 def _clear_words(entry: dict[str, Any]) -> list[str]:
-    return [word["word"] for word in entry["words"][:3] if word["auc"] > entry["clear_above"]]
+    return [word["word"] for word in entry["words"][:3] if word["clear"]]
 
 
 def _sentence(numbers: dict[str, Any]) -> str:

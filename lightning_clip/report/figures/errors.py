@@ -27,23 +27,24 @@ def words(numbers: Numbers) -> Figure:
     classes = [*together, *numbers["classes"]][:MAX_CLASSES]
     columns = min(len(classes), 2)
     rows = ceil(len(classes) / columns)
-    figure = new_figure(0.4 + 2.1 * rows, width=5 if columns == 1 else WIDTH)
+    figure = new_figure(0.5 + 2.1 * rows, width=5 if columns == 1 else WIDTH)
     for place, entry in enumerate(classes, start=1):
         axes = figure.add_subplot(rows, columns, place)
         best = entry["words"][:WORDS_SHOWN]
-        scores = np.array([word["auc"] for word in best])
-        colours = np.where(scores > entry["clear_above"], RED, GREY).tolist()
-        bars = axes.barh(range(len(best)), scores - 0.5, 0.7, 0.5, color=colours)
-        axes.bar_label(bars, [f"{score:.2f}" for score in scores], padding=2, size=7, color=INK)
+        colours = [RED if word["clear"] else GREY for word in best]
+        bars = axes.barh(range(len(best)), [word["gap"] for word in best], 0.7, color=colours)
+        axes.bar_label(bars, [f"{word['auc']:.2f}" for word in best], padding=2, size=7, color=INK)
         axes.set_yticks(range(len(best)), [short(word["word"], 22) for word in best])
-        axes.set(xlim=(min(0.5, scores.min()), 1.06), ylim=(WORDS_SHOWN - 0.4, -0.6))
+        axes.set_ylim(WORDS_SHOWN - 0.4, -0.6)
+        axes.margins(x=0.16)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.tick_params(axis="y", length=0)
         counts = f"{entry['errors']:,} errors in {entry['count']:,}"
         axes.set_title(f"{short(entry['class'], 34)}\n{counts}", size=8)
     shown, total = len(classes) - len(together), len(numbers["classes"])
     scope = f" {shown} of {total:,} classes." if total > shown else ""
-    legend = "AUC of the cosine to the word, errors against the rest. Grey could be chance."
-    figure.supxlabel(legend + scope, size=8)
+    legend = "Mean cosine to the word: errors minus the rest.\nLabels give the AUC"
+    figure.supxlabel(f"{legend}; grey could be chance.{scope}", size=8)
     return figure
 
 

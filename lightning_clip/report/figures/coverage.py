@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from lightning_clip.analysis.coverage import Measure
 from lightning_clip.report.figures.canvas import (
@@ -23,7 +24,7 @@ from lightning_clip.report.figures.formats import save_csv, save_json
 from lightning_clip.report.terminal import Screen
 
 MEASURES = {  # a title, and what its logarithm is taken of
-    "corpus": ("Caption corpus", "occurrences per caption"),
+    "corpus": ("Caption corpus", "count per caption"),
     "card": ("Data card", "share of the card"),
     "language_model": ("Language model", "probability"),
 }
@@ -126,4 +127,5 @@ def _bars(axes: Axes, table: pd.DataFrame, name: str) -> None:
     axes.set(title=title, xlabel=f"log₁₀ {quantity}", ylim=(len(table) - 0.4, -0.6))
     axes.set_xlim(base, None if values.notna().any() else 0)
     axes.tick_params(axis="y", length=0)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.grid(axis="x")

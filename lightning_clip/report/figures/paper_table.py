@@ -61,7 +61,8 @@ def _notes(results: pd.DataFrame) -> list[str]:
     seeded = results[results["seeds"] > 1]
     if seeded.empty:
         return [*notes, "Each figure is from one run."]
-    notes.append("± is the standard deviation over seeds, not a confidence interval.")
+    if (seeded["seed_varies"] != "nothing").any():
+        notes.append("± is the standard deviation over seeds, not a confidence interval.")
     for (dataset, count, what), rows in seeded.groupby(
         ["dataset", "seeds", "seed_varies"], sort=False
     ):
@@ -96,10 +97,12 @@ def _latex(table: PaperTable) -> str:
     leading, width = len(LEADING) - 1, len(COLUMNS)  # the dataset heads a block of rows
     total = leading + width * len(table.models)
     lines = [
-        rf"% format_version: {FORMAT_VERSION}. Needs \usepackage{{booktabs}}.",
+        rf"% format_version: {FORMAT_VERSION}. Needs \usepackage{{booktabs, graphicx}}.",
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{latex(' '.join(table.notes))}}}",
+        r"\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",  # only ever shrinks
         rf"\begin{{tabular}}{{{'l' * leading}{'r' * (total - leading)}}}",
         r"\toprule",
         line([""] * leading + [span(width, "c", latex(model)) for model in table.models]),
@@ -109,4 +112,4 @@ def _latex(table: PaperTable) -> str:
     for dataset, rows in groupby(table.rows, key=lambda row: row[0]):
         lines += [r"\midrule", line([span(total, "l", rf"\itshape {latex(dataset)}")])]
         lines += [line([latex(cell) for cell in row[1:]]) for row in rows]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])

@@ -1,5 +1,7 @@
 """Figures of where images and prompts lie. Their numbers list the worst group first."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -39,7 +41,13 @@ def modality_gap(numbers: Numbers) -> Figure:
     for kind, marker in PROMPT_MARKERS.items():
         if points := [prompt["point"] for prompt in numbers["prompts"] if prompt["kind"] == kind]:
             size = 8 if kind == "class" else 4.5
-            look = {"marker": marker, "ms": size, "mfc": "none", "mew": 0.7, "color": INK}
+            look: dict[str, Any] = {
+                "marker": marker,
+                "ms": size,
+                "mfc": "none",
+                "mew": 0.7,
+                "color": INK,
+            }
             keys += axes.plot(*np.transpose(points), ls="", label=f"{kind} prompts", **look)
     gap = numbers["gap"]
     axes.annotate("", (gap, 0), (0, 0), arrowprops={"arrowstyle": "<->", "color": INK, "lw": 0.8})
@@ -79,7 +87,7 @@ def mahalanobis(numbers: Numbers) -> Figure:
     cells = axes.imshow(distances, cmap="Blues_r", aspect="auto")
     digits = 1 if len(columns) <= 10 else 0
     for (row, column), distance in np.ndenumerate(distances):
-        colour = "white" if cells.norm(distance) < 0.45 else INK
+        colour = "white" if distance < distances.min() + 0.45 * np.ptp(distances) else INK
         text = f"{distance:.{digits}f}" if distance < 1e4 else "far"
         axes.text(column, row, text, ha="center", va="center", color=colour, size=7)
         if columns[column] in groups[row]["prompts"]:
@@ -87,7 +95,7 @@ def mahalanobis(numbers: Numbers) -> Figure:
             axes.add_patch(Rectangle(corner, 0.9, 0.84, fill=False, ec=RED, lw=1.1))
     for column in range(1, len(prompts)):
         if prompts[column]["kind"] != prompts[column - 1]["kind"]:
-            axes.axvline(column - 0.5, color="white", lw=4)
+            axes.axvline(column - 0.5, color="white", lw=2.5, zorder=0.5)
     names = [short(prompt["name"], 24) for prompt in prompts]
     axes.set_xticks(range(len(names)), names, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(groups)), [f"{short(g['group'])}, n = {g['pool']:,}" for g in groups])
@@ -110,7 +118,8 @@ def _clouds(axes: Axes, groups: list[Numbers]) -> list[Line2D]:
     coloured = owners[order] < len(COLOURS)
     sizes = np.where(coloured & (coloured.sum() < 600), 14, 5)
     shades = np.array(colours)[owners[order]]
-    axes.scatter(*points[order].T, s=sizes, c=shades, alpha=0.7, lw=0, rasterized=True)
+    x, y = points[order].T
+    axes.scatter(x, y, s=sizes, c=shades, alpha=0.7, lw=0, rasterized=True)
     labels = [_with_accuracy(group) for group in groups[: len(COLOURS)]]
     if len(groups) > len(COLOURS):
         labels.append(f"{len(groups) - len(COLOURS)} more")

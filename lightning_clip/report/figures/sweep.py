@@ -184,7 +184,12 @@ def _panel(axes: Axes, name: str, points: list[Numbers], splits: list[str]) -> N
         places = [place + (0 if numeric else 0.16 * order - 0.08) for place in range(len(points))]
         for summary, dashes, face in zip(CURVES, ("-", ":"), (colour, "white"), strict=True):
             accuracy = [100 * point[split][summary] for point in points]
-            look = {"ls": dashes if numeric else "", "color": colour, "mfc": face, "lw": 1.1}
+            look: dict[str, Any] = {
+                "ls": dashes if numeric else "",
+                "color": colour,
+                "mfc": face,
+                "lw": 1.1,
+            }
             axes.plot(
                 places,
                 accuracy,

@@ -10,7 +10,7 @@ OFFSET_STEPS = 40
 OFFSET_RATE = 0.5
 OFFSET_DECAY = 0.15
 SMOOTHING = 0.5  # in logits
-IMAGINED_ROWS = 20  # at the average error rate, so that a tiny group cannot steer an offset
+IMAGINED_ROWS = 60  # at the average error rate, so that a tiny group cannot steer an offset
 
 
 def blend(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, float]:

@@ -26,7 +26,8 @@ class DatStar(DatStarSettings, Dat):
             if word not in known:
                 hint = suggest(word, known) if known else "Set it to []."
                 raise UserError(
-                    f"settings.dat_star.wordings: {word!r} is not in task.attribute_wordings. {hint}"
+                    f"settings.dat_star.wordings: {word!r} is not in task.attribute_wordings. "
+                    f"{hint}"
                 )
 
     def pool_attributes(self, prompts: Prompts, pool: Pool) -> Tensor:

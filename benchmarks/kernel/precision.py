@@ -28,8 +28,8 @@ def main() -> None:
     report = (
         f"# sphere_knn precision\n\n{measure.describe_machine()}.{where}\n\n"
         f"Written by `python benchmarks/kernel/precision.py`. Largest errors on {shape}; SLOF's "
-        f"is relative, over the rows that kept their neighbours.\n\n{measure.markdown_table(rows)}"
-    )
+        "is relative, over rows with no tie for the k-th neighbour.\n\n"
+    ) + measure.markdown_table(rows)
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / f"precision-{DEVICE.type}.md").write_text(report)
     print(report)
@@ -39,17 +39,18 @@ def errors(case: Case, backend: Backend, mode: Mode) -> dict[str, str]:
     queries, k = case.queries, case.shape.k
     index = DensityIndex(case.references, k)
     distances, indices = (part[:, 0] for part in index.neighbors(queries, backend, mode))
-    exact = reference.distances(queries, case.references[0]).topk(k, largest=False)
-    same = (indices.sort().values == exact.indices.sort().values).all(1)
-    ratio = index.score(queries, "slof", backend, mode) / reference.score(
-        queries, case.references, k
-    )
+    exact, ranking = reference.distances(queries, case.references[0]).sort()
+    error = (distances.double() ** 2 - exact[:, :k] ** 2).abs().max()
+    same = (indices.sort().values == ranking[:, :k].sort().values).all(1)
+    untied = exact[:, k] ** 2 - exact[:, k - 1] ** 2 > 4 * error
+    expected = reference.score(queries, case.references, k)
+    ratio = index.score(queries, "slof", backend, mode) / expected
     return {
         "backend": backend,
         "mode": mode,
-        "median kdist": f"{exact.values[:, -1].median():.2f}",
-        "squared distance": f"{(distances.double() ** 2 - exact.values**2).abs().max():.1e}",
-        "SLOF": f"{(ratio[same] - 1).abs().max():.1e}",
+        "median kdist": f"{exact[:, k - 1].median():.2f}",
+        "squared distance": f"{error:.1e}",
+        "SLOF": f"{(ratio[untied] - 1).abs().max():.1e}",
         "rows changing a neighbour": f"{1 - same.double().mean():.2%}",
     }
 

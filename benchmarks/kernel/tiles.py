@@ -18,7 +18,7 @@ from sphere_knn.triton_launch import Kind, Tiles, Variant
 
 # Each kernel with the position in SHAPES of the shape that stresses it.
 CANDIDATES: dict[tuple[Kind, int], list[Tiles]] = {
-    ("prepare", 0): [Tiles(32, 16, 64, 4, 3), Tiles(128, 16, 32, 8, 3), Tiles(128, 16, 32, 4, 2)],
+    ("prepare", 0): [Tiles(64, 16, 32, 4, 3), Tiles(128, 16, 32, 8, 3), Tiles(128, 16, 32, 4, 2)],
     ("score128", 0): [
         Tiles(128, 128, 64, 8, 4),
         Tiles(64, 128, 64, 4, 3),

@@ -38,7 +38,7 @@ class Binary:
         """Why this binary must not ship; empty if it may."""
         limit = _SHARED_BYTES.get(self.capability, _SMALLEST_SHARED_BYTES)
         checks = {
-            "the product is gone": not self._has_product(),
+            "the product is gone or of the wrong kind": not self._has_product(),
             "registers spill": self.stack_bytes > 0 or re.search(r"\b(STL|LDL)\b", self.sass),
             "shared memory exceeds the card's": self.shared_bytes > limit,
         }

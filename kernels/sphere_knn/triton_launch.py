@@ -32,7 +32,9 @@ class Tiles(NamedTuple):
 
 # Chosen by register, byte and instruction counts; not yet timed on a GPU.
 TILES: dict[Kind, Tiles] = {
-    "prepare": Tiles(64, 16, 32, 4, 3, max_registers=128),  # unasked, ptxas spills at 72
+    # Too few rows for Blackwell's tensor cores, onto which Triton 3.6 would move the cosines of
+    # 16-bit queries, in TF32. With no register limit, ptxas aims lower and spills.
+    "prepare": Tiles(32, 16, 32, 2, 3, max_registers=128),
     "score64": Tiles(128, 64, 64, 8, 3),
     "score128": Tiles(128, 128, 64, 8, 3),
     "search16": Tiles(128, 64, 64, 8, 3, slots=16),

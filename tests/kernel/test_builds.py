@@ -36,4 +36,4 @@ def test_shipped_binary_keeps_its_product_and_does_not_spill(capability, variant
 def test_faults_are_recognised(change, fault):
     sound = Binary("score_kernel", 90, "HGMMA.64x128x16.F32 R24, gdesc[UR4], R24", 100, 0, 2**16)
     assert sound.faults == []
-    assert replace(sound, **change).faults == [fault]
+    assert [fault in found for found in replace(sound, **change).faults] == [True]

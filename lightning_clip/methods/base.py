@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -34,7 +34,8 @@ class Pool:
         return len(self.embeddings)
 
     def __getitem__(self, rows: Tensor) -> "Pool":
-        return Pool(**{k: v[rows] if isinstance(v, Tensor) else v for k, v in vars(self).items()})
+        parts: dict[str, Any] = {k: v[rows] for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **parts)
 
 
 @dataclass(frozen=True)

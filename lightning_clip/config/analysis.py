@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from itertools import product
 from math import prod
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from lightning_clip.config.method_settings import checked_settings
 from lightning_clip.config.section import LocalPath, ModelName, Section
@@ -41,6 +41,12 @@ class SweepConfig(Section):
     """Held-out folds, for settings that fit on the images on which the choice is made."""
     tracked_runs: NonNegativeInt = 8
     """How many of the best combinations get a W&B run each. One more run holds them all."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.grid and "." not in self.method:  # a user's own class would import torch here
+            self.points({})
+        return self
 
     def points(self, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The method's checked settings at each combination, the last name varying fastest."""

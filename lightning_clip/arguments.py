@@ -51,7 +51,7 @@ COMMANDS = {
     ),
     "coverage": Command(
         "rank class terms by how well pretraining covers them",
-        ("task", "coverage", "output_dir", "cache_dir", "trainer"),
+        ("data", "task", "coverage", "output_dir", "cache_dir", "trainer"),
     ),
     "pack": Command(
         "copy a dataset into WebDataset shards",

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_clip.analysis.groups import SUMMARY, Layout
+from lightning_clip.analysis.groups import SUMMARY, Accuracies, Layout
 
 
 class GroupAccuracy(Metric):
@@ -61,9 +61,13 @@ class GroupAccuracy(Metric):
         self.counts.index_put_(cells, scored.long(), accumulate=True)
         self.hits.index_put_(cells, (scored & (predictions == labels)).long(), accumulate=True)
 
-    def compute(self) -> dict[str, Tensor]:
+    def accuracies(self) -> Accuracies:
+        """Every figure in float64, from this rank's counts alone."""
         hits, counts = self.hits.cpu().numpy(), self.counts.cpu().numpy()
-        result = Layout.of(counts, self.worst_over).accuracies(hits, counts, self.train_counts)
+        return Layout.of(counts, self.worst_over).accuracies(hits, counts, self.train_counts)
+
+    def compute(self) -> dict[str, Tensor]:
+        result = self.accuracies()
         return {
             name: torch.tensor(getattr(result, name), dtype=torch.float32, device=self.device)
             for name in SUMMARY

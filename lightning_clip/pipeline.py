@@ -1,9 +1,10 @@
 """The main job: images -> shards -> embeddings and captions -> fitted methods -> results."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_clip.analysis.audit import check_audit
 from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.classifier import Classifier
 from lightning_clip.config.method_settings import make_method
@@ -52,11 +53,12 @@ def predict(config: Config) -> Results | None:
     return results
 
 
-def encode(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> Encoded | None:
+def encode(config: Config, methods: Sequence[Method], splits: Sequence[str]) -> Encoded | None:
     """Encode `splits` and the methods' pools, on every device. Ranks other than 0 get None."""
     dataset = prepare(config, methods, splits)
+    check_audit(config, dataset.table)
     pools = {split for method in methods if "captions" in method.uses for split in method.pool}
-    scored = {config.data.evaluate for method in methods if "test captions" in method.uses}
+    scored = {split for method in methods if "test captions" in method.uses for split in splits}
     backbone = load_backbone(config.model, config.cache_dir)
     return encode_dataset(config, dataset, backbone, captioned=pools | scored)
 

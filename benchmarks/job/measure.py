@@ -46,7 +46,8 @@ def machine() -> str:
     device = f"{os.cpu_count()} cores of {cpu} ({torch.backends.cpu.get_cpu_capability()})"
     if torch.cuda.is_available():
         device = f"{torch.cuda.get_device_name()}, {device}"
-    return f"{device}, torch {torch.__version__}, default precision {hardware.precision(TrainerConfig())}"
+    precision = hardware.precision(TrainerConfig())
+    return f"{device}, torch {torch.__version__}, default precision {precision}"
 
 
 def publish(name: str, note: str, rows: list[dict[str, object]]) -> None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import torch
 
-from lightning_clip.analysis.groups import SUMMARY, Groups
+from lightning_clip.analysis.groups import SUMMARY, Accuracies, Groups
 from lightning_clip.analysis.intervals import Estimate, Sample
+from lightning_clip.metrics import GroupAccuracy
 
 Json = dict[str, Any]
 
@@ -104,8 +106,8 @@ class Scorer:
 
     def score(self, correct: np.ndarray) -> Score:
         """From whether each image, labelled or not, was right."""
-        accuracies = self.groups.accuracies(correct)
         correct = correct[self.groups.scored]
+        accuracies = self._accuracies(correct)
         worst, mean = self.breakdown.ranked.estimate(correct), self.whole.estimate(correct)
         summary = {name: number(getattr(accuracies, name)) for name in SUMMARY}
         rest = {
@@ -113,3 +115,13 @@ class Scorer:
             "gap": accuracies.mean - accuracies.worst_group,
         }
         return Score(summary | self.breakdown.worst(worst) | rest, worst, mean)
+
+    def _accuracies(self, correct: np.ndarray) -> Accuracies:
+        groups, task = self.groups, self.groups.task
+        metric = GroupAccuracy(
+            len(task.classes), len(task.attributes), groups.train_counts, task.worst_over
+        )
+        answers = np.where(correct, groups.labels, -1)
+        attributes = np.where(groups.attributes < len(task.attributes), groups.attributes, -1)
+        metric.update(*map(torch.tensor, (answers, groups.labels, attributes)))
+        return metric.accuracies()

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from lightning_clip.console import progress
 from lightning_clip.data.locations import SHARD_SUFFIXES, expand
-from lightning_clip.data.shards import _check_end, _members
+from lightning_clip.data.shards import check_end, members_of
 from lightning_clip.data.tables import find_column
 from lightning_clip.errors import UserError, some, suggest
 
@@ -113,7 +113,7 @@ def _shard_captions(path: Path, field: str | None) -> Iterator[str]:
     suffix = ".json" if field else ".txt"
     found = False
     with _opener(path)(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
-        for entry in _members(tar):
+        for entry in members_of(tar):
             member = entry["data"]
             if member.isreg() and member.name.endswith(suffix):
                 if member.size > MAX_CAPTION:
@@ -122,7 +122,7 @@ def _shard_captions(path: Path, field: str | None) -> Iterator[str]:
                 for caption in _field(text, field, f"{path}: {member.name}") if field else [text]:
                     found = True
                     yield caption
-        _check_end(file, tar.offset)
+        check_end(file, tar.offset)
     if not found:
         missing = f"JSON field {field!r}" if field else "txt member"
         raise UserError(

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lightning_clip.analysis.audit import audit, check_audit
+from lightning_clip.analysis.audit import audit
 from lightning_clip.analysis.breakdown import Json, Score, Scorer, number
 from lightning_clip.analysis.detail import confusion, detail, margins
 from lightning_clip.analysis.groups import SUMMARY, Groups
@@ -20,7 +20,6 @@ FORMAT_VERSION = 1
 def evaluate(run: Run) -> Json:
     """Plain JSON values. A figure without images behind it is None."""
     config, data = run.config, run.data
-    check_audit(config, data.table)
     rows = data.rows([config.data.evaluate])
     table = data.table.iloc[rows.numpy()]
     labels = table["label"].to_numpy()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -139,21 +139,3 @@ class Groups:
         """From whether each of the N images was right."""
         hits = self.count_cells(self.labels, np.asarray(correct)[self.scored])
         return self.layout.accuracies(hits, self.cell_counts, self.train_counts)
-
-
-def group_accuracy(
-    predictions: ArrayLike,
-    labels: ArrayLike,
-    attributes: ArrayLike,
-    task: Task,
-    train_counts: ArrayLike | None = None,
-) -> dict[str, Any]:
-    """worst_group, mean, train_weighted_mean, mean_of_groups, and groups by name.
-
-    The first three arguments are indices [N], as arrays or CPU tensors, with -1 for a blank.
-    """
-    groups = Groups(labels, attributes, task, train_counts)
-    result = groups.accuracies(np.asarray(predictions) == np.asarray(labels))
-    names = groups.names
-    by_name = {names[g]: float(result.groups[g]) for g in groups.listed}
-    return {name: getattr(result, name) for name in SUMMARY} | {"groups": by_name}

@@ -1,7 +1,5 @@
 """sweep: a grid over one method's settings."""
 
-from dataclasses import replace
-
 from lightning_clip import pipeline
 from lightning_clip.analysis.sweep import sweep
 from lightning_clip.config.method_settings import method_class
@@ -18,11 +16,7 @@ def run(config: Config) -> None:
     check_writable(folder, "output_dir")
     tracking.check(config)
     test = config.data.evaluate == "test"
-    # Beside the evaluated split only pools get captions, and val is scored here as well.
-    on_val = (
-        [replace(methods[0], pool=("val",))] if test and "test captions" in methods[0].uses else []
-    )
-    data = pipeline.encode(config, methods + on_val, ["val", "test"] if test else ["val"])
+    data = pipeline.encode(config, methods, ["val", "test"] if test else ["val"])
     if data is None:
         return
     result = sweep(data, options.method, methods, list(options.grid), options.folds, test)

@@ -158,7 +158,8 @@ def _explain(error: ValidationError) -> str:
         return f"there is no option {location!r}. {suggest(location, [*sections, *known])}"
     option = next((name for name in known if f"{location}.".startswith(f"{name}.")), location)
     if first["type"] == "value_error":
-        return f"{option}: {first['msg'].removeprefix('Value error, ').rstrip('.')}."
+        cause = first["msg"].removeprefix("Value error, ")
+        return f"{option}: {cause}" + ("" if cause.endswith((".", "?")) else ".")
     # A union fails once for each of its forms.
     wanted = dict.fromkeys(f["msg"] for f in faults if f["input"] == first["input"])
     forms = " or ".join(message.removeprefix("Input should be ") for message in wanted)

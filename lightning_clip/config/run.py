@@ -54,7 +54,7 @@ class Config(Section):
     cache_dir: LocalPath = Field(default_factory=default_cache_dir, validate_default=True)
     """Where downloads, packed shards, embeddings and captions are kept."""
     seed: NonNegativeInt = 0
-    """Seeds the automatic split, max_per_group, the intervals and the methods that draw samples."""
+    """Seeds the automatic split, max_per_group and the methods that draw samples."""
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     blip: BlipConfig = Field(default_factory=BlipConfig)
     report: ReportConfig = Field(default_factory=ReportConfig)

@@ -103,13 +103,13 @@ def _walk(path: Path) -> Iterator[dict[str, Any]]:
         raise UserError(f"{path}: the member {name!r} occurs twice. Rename one.") from error
 
     with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
-        for sample in group_by_keys(_members(tar), handler=refuse):
+        for sample in group_by_keys(members_of(tar), handler=refuse):
             members = {name: m for name, m in sample.items() if isinstance(m, tarfile.TarInfo)}
             yield _describe(path, tar, sample["__key__"], members)
-        _check_end(file, tar.offset)
+        check_end(file, tar.offset)
 
 
-def _members(tar: tarfile.TarFile) -> Iterator[dict[str, Any]]:
+def members_of(tar: tarfile.TarFile) -> Iterator[dict[str, Any]]:
     """Headers in the form that `group_by_keys` takes, without the hidden files of macOS."""
     while (member := tar.next()) is not None:
         tar.members.clear()  # type: ignore[attr-defined]
@@ -149,7 +149,7 @@ def _describe(
     }
 
 
-def _check_end(file: IO[bytes], offset: int) -> None:
+def check_end(file: IO[bytes], offset: int) -> None:
     """tarfile stops in silence at a cut, at a corrupt header and at the end of a first archive."""
     file.seek(offset)
     if len(tail := file.read(2**20)) < 2 * tarfile.BLOCKSIZE:

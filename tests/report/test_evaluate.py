@@ -7,8 +7,9 @@ import pytest
 import torch
 from sklearn import metrics as sk
 
+from lightning_clip.analysis.audit import check_audit
 from lightning_clip.analysis.evaluate import evaluate
-from lightning_clip.analysis.groups import group_accuracy
+from lightning_clip.analysis.groups import Groups
 from lightning_clip.errors import UserError
 from lightning_clip.task import Task
 
@@ -49,12 +50,11 @@ def test_every_figure_matches_scikit_learn(make_run):
 
 def test_train_weighted_mean_of_a_worked_example():
     task = Task(classes=["a", "b"], attributes=["x", "y"])
-    found = group_accuracy(
-        [0, 0, 1, 0, 1], [0, 0, 0, 1, 1], [0, 1, 1, 0, 1], task, [[6, 1], [1, 2]]
-    )
-    assert found["groups"] == {"a/x": 1, "a/y": 0.5, "b/x": 0, "b/y": 1}
-    assert (found["worst_group"], found["mean"]) == (0, 0.6)
-    assert found["train_weighted_mean"] == pytest.approx(0.85)
+    groups = Groups([0, 0, 0, 1, 1], [0, 1, 1, 0, 1], task, [[6, 1], [1, 2]])
+    found = groups.accuracies([True, True, False, False, True])
+    assert found.groups[groups.listed].tolist() == [1, 0.5, 0, 1]
+    assert (found.worst_group, found.mean) == (0, 0.6)
+    assert found.train_weighted_mean == pytest.approx(0.85)
 
 
 def test_methods_state_their_labels_and_paired_gains(make_run):
@@ -148,7 +148,7 @@ def test_audit_matches_a_recount(make_run):
 def test_audit_refuses_a_column_that_it_cannot_use(make_run, column, message):
     run = make_run(size=2100, edit=lambda t: t.assign(id=t["key"]), report={"audit": [column]})
     with pytest.raises(UserError, match=message):
-        evaluate(run)
+        check_audit(run.config, run.data.table)
 
 
 def test_only_the_evaluated_split_counts_as_skipped(make_run):

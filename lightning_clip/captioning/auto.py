@@ -3,8 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
-from os.path import commonprefix
+from itertools import product, takewhile
 from statistics import fmean
 
 import pandas as pd
@@ -42,19 +41,20 @@ def candidates(task: Task) -> list[str]:
 
 
 def _noun(task: Task, prompts: list[list[str]]) -> str:
-    """What the classes are kinds of: the bird of waterbird, the cat of big cat, blond hair's hair."""
+    """What the classes are kinds of: the end of waterbird, big cat or blond hair."""
     names = [task.phrase(name).lower().replace("_", " ").split() for name in task.classes]
     if words := _shared([name[::-1] for name in names]):
         return words[0]
-    ending = commonprefix(["".join(name)[::-1] for name in names])[::-1]
+    ending = "".join(_shared(["".join(name)[::-1] for name in names]))[::-1]
     if len(ending) >= MIN_SHARED_LETTERS:
         return ending
     return next(iter(_shared([prompt[::-1] for prompt in prompts])), "")
 
 
-def _shared(texts: Sequence[list[str]]) -> list[str]:
-    """The words that all of the texts start with."""
-    return list(commonprefix(texts))
+def _shared(texts: Sequence[Sequence[str]]) -> list[str]:
+    """The words, or letters, that all of the texts start with."""
+    places = zip(*texts, strict=False)
+    return [items[0] for items in takewhile(lambda items: len(set(items)) == 1, places)]
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,15 @@ LINKS = frozenset(
 )
 """Words that lead from the subject to its surroundings."""
 
-FILLERS = frozenset(
+FILLERS = frozenset({"a", "an", "the", "is", "are", "and", "of", "with"})
+
+POSES = frozenset(
     """
-    a an the is are and with
     floating flying hanging laying looking lying perched perching posing resting sitting
     standing swimming walking
     """.split()  # noqa: SIM905
 )
-"""Words that name nothing, and poses, which tell more of the place than of the subject."""
+"""They tell more of the place than of the subject."""
 
 WORD = re.compile(r"\w+(?:[-']\w+)*")
 
@@ -31,10 +32,11 @@ class Trimmer:
         self.max_words = max_words
         finer = chain(*task.attribute_wordings.values(), *task.subattributes.values())
         scenes = _words(*map(task.phrase, task.attributes), *finer)
-        subjects = _words(*map(task.phrase, task.classes), *chain(*task.subclasses.values()))
-        # The "tree" of "tree swallow" stays, and so does a class named "sitting".
-        self.links = LINKS - subjects
-        self.banned = (FILLERS | scenes) - subjects
+        classes = {task.phrase(name).lower() for name in task.classes}
+        subjects = _words(*classes, *chain(*task.subclasses.values()))
+        # The "tree" of "tree swallow" stays, and so does a class named "inside".
+        self.links = LINKS - classes
+        self.banned = (FILLERS - classes) | ((POSES | scenes) - subjects)
 
     def __call__(self, completion: str) -> str:
         """A completion starts with a space unless it continues the preamble's last word."""

@@ -33,7 +33,7 @@ class BlipCaptioner(ImageModule):
         speed_up(self.model)
         self.tokenizer = files.tokenizer
         self.resolution = config.resolution or files.resolution
-        self.preprocess = partial(_squash, size=self.resolution)
+        self.preprocess = partial(squash, size=self.resolution)
         processor = BlipImageProcessor.from_pretrained(files.folder)
         self.normalisation = torch.tensor([processor.image_mean, processor.image_std]) * 255
 
@@ -91,7 +91,7 @@ class BlipCaptioner(ImageModule):
         ]
 
 
-def _squash(image: Image, size: int) -> Tensor:
+def squash(image: Image, size: int) -> Tensor:
     """BLIP sees the whole picture, stretched to a square."""
     return resize(pil_to_tensor(image), [size, size], InterpolationMode.BICUBIC, antialias=True)
 

@@ -37,8 +37,8 @@ def predictions(config):
     return table.set_index("key").sort_index()
 
 
-def test_captions_reach_the_results_and_a_saved_classifier_repeats_them(configure, tiny_blip):
-    config = configure(blip=AUTO, report={"html": False})
+def test_captions_reach_the_results_and_a_saved_classifier_repeats_them(configure):
+    config = configure(blip=AUTO)
     captions = pipeline.predict(config).run.data.captions
     table = predictions(config)
     assert table["caption"].str.startswith(captions.preambles[0]).all()
@@ -83,7 +83,7 @@ def test_a_stopped_run_resumes(configure, captioned, monkeypatch):
 
 
 def test_two_devices_give_the_captions_of_one(configure):
-    config = configure(blip=AUTO, trainer={"devices": 2}, cache_dir="two", report={"html": False})
+    config = configure(blip=AUTO, trainer={"devices": 2}, cache_dir="two")
     Path("two.yaml").write_text(dump_config(config))
     command = [sys.executable, "-m", "lightning_clip", "predict", "--config", "two.yaml"]
     subprocess.run(command, check=True, timeout=600)

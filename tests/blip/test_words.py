@@ -11,7 +11,7 @@ BIRDS = Task(
     classes=["landbird", "waterbird"],
     attributes=["land", "water"],
     attribute_wordings={"land": ["bamboo forest", "tree"], "water": ["sea"]},
-    subclasses={"landbird": ["Tree Swallow"]},
+    subclasses={"landbird": ["Tree Swallow", "Black and white Warbler"]},
 )
 
 

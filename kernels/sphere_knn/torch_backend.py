@@ -118,7 +118,8 @@ def _single_threaded_workers(threads: int) -> Iterator[ThreadPoolExecutor]:
 @contextmanager
 def _true_float32() -> Iterator[None]:
     """Suspend `set_float32_matmul_precision`: TF32 and bfloat16 products change neighbours."""
-    libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: Any = torch.backends  # its settings are made at run time
+    libraries = [backends.cuda.matmul, backends.mkldnn.matmul]
     reduced = [
         (lib, lib.fp32_precision) for lib in libraries if lib.fp32_precision in ("tf32", "bf16")
     ]

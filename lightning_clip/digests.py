@@ -35,7 +35,7 @@ def digest_file(path: Path, cache_dir: Path) -> str:
     if note.exists() and len(known := note.read_text("ascii", "ignore")) == 32:
         return known
     with path.open("rb") as file:
-        found = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        found = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     with replacing(note) as temporary:
         temporary.write_text(found, "ascii")
     return found

@@ -14,7 +14,13 @@ from lightning_clip.cache import Cache
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
 from lightning_clip.data.dataset import Dataset
-from lightning_clip.data.images import HOW_TO_SKIP, UnreadableImageError, decode, name_unreadable
+from lightning_clip.data.images import (
+    DECODING_VERSION,
+    HOW_TO_SKIP,
+    UnreadableImageError,
+    decode,
+    name_unreadable,
+)
 from lightning_clip.data.shards import addresses, read_image
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
@@ -23,8 +29,6 @@ from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.models.ranks import Ranks
 from lightning_clip.models.text import TextEmbedder, check_lengths
-
-DECODING_VERSION = 1  # of data/images.py; raise it when an image would give other pixels
 
 
 def encode_dataset(

@@ -6,8 +6,9 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from lightning_clip.analysis.breakdown import Breakdown, Json, Scorer
+from lightning_clip.analysis.breakdown import Breakdown, Scorer
 from lightning_clip.analysis.groups import BLANK, group_names
+from lightning_clip.analysis.schema import Json
 from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError, suggest
 

@@ -2,24 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 
 from lightning_clip.analysis.groups import SUMMARY, Accuracies, Groups
 from lightning_clip.analysis.intervals import Estimate, Sample
+from lightning_clip.analysis.schema import SMALL, Json, number
 from lightning_clip.metrics import GroupAccuracy
-
-Json = dict[str, Any]
-
-SMALL = 50
-"""A group with fewer units is flagged: its accuracy can be off by 14 points or more."""
-
-
-def number(value: float) -> float | None:
-    """JSON has no NaN."""
-    return None if np.isnan(value) else float(value)
 
 
 class Part:

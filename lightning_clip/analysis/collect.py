@@ -13,12 +13,11 @@ from urllib.parse import urlsplit
 import pandas as pd
 import yaml
 
+from lightning_clip.analysis.schema import FORMAT_VERSION, labels_used, pool_used
 from lightning_clip.console import log
 from lightning_clip.data.locations import is_shard, is_url
 from lightning_clip.errors import UserError
-from lightning_clip.report.wording import labels_used, pool_used
 
-READS_VERSION = 1
 FIGURES = ("worst_group", "mean", "gap", "train_weighted_mean", "mean_of_groups")
 NO_EFFECT = ("batch_size", "num_workers")
 
@@ -80,8 +79,8 @@ def _read(folder: Path) -> list[Result]:
     try:
         metrics = json.loads((folder / "metrics.json").read_bytes())
         config = yaml.safe_load((folder / "config.yaml").read_bytes())
-        if metrics["format_version"] != READS_VERSION:
-            raise ValueError(f"its format is {metrics['format_version']}, not {READS_VERSION}")
+        if metrics["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format is {metrics['format_version']}, not {FORMAT_VERSION}")
         if not metrics["samples"]["scored"]:
             log.warning("%s is left out: it has no labelled images.", folder)
             return []

@@ -5,8 +5,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_clip.analysis.breakdown import Json, Scorer
+from lightning_clip.analysis.breakdown import Scorer
 from lightning_clip.analysis.groups import Groups
+from lightning_clip.analysis.schema import Json
 from lightning_clip.encoded import Encoded
 from lightning_clip.methods.prompts import Finer
 

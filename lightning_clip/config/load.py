@@ -91,9 +91,9 @@ def options_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _section_of(field: FieldInfo) -> type[Section] | None:
-    kind = field.annotation
+    kind: Any = field.annotation
     is_class = get_origin(kind) is None and isinstance(kind, type)
-    return kind if is_class and issubclass(kind, Section) else None  # type: ignore[arg-type]
+    return kind if is_class and issubclass(kind, Section) else None
 
 
 def _find(name: str, start: Path, besides: tuple[Path, ...] = ()) -> Path:

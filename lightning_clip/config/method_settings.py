@@ -13,7 +13,7 @@ from lightning_clip.errors import UserError, suggest
 BUILT_IN = "lightning_clip.methods"
 
 
-def method_class(name: str) -> type:
+def method_class(name: str) -> Any:
     """The class behind a built-in name, or behind package.module.Class."""
     if name in CATALOG:
         return resolve_name(f"{BUILT_IN}.{CATALOG[name][0].replace('.', ':')}")

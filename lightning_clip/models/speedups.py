@@ -1,6 +1,7 @@
 """Module swaps that make open_clip's image towers faster and leave their outputs as they were."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from open_clip.modified_resnet import ModifiedResNet
@@ -20,7 +21,7 @@ def speed_up(tower: nn.Module) -> nn.Module:
         _speed_up_transformer(tower)
     elif type(tower) is ModifiedResNet:
         _fold_batch_norms(tower)
-        tower.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        tower.to(memory_format=torch.channels_last)
     return tower.eval().requires_grad_(False)
 
 
@@ -74,7 +75,7 @@ def _speed_up_transformer(tower: VisionTransformer) -> None:
             blocks[index] = Block(block, pools_class_token and index == len(blocks) - 1)
 
 
-def _is_plain(block: nn.Module) -> bool:
+def _is_plain(block: Any) -> bool:
     if type(block) is not ResidualAttentionBlock or not isinstance(block.ls_1, nn.Identity):
         return False
     activation = block.mlp.gelu

@@ -28,12 +28,12 @@ class CacheWriter(Callback):
         self.bar = bar
         self._reset()
 
-    def on_predict_start(self, *_: Any) -> None:  # type: ignore[override]
+    def on_predict_start(self, *_: Any) -> None:
         # Lightning's handler never stops a predict loop. It restores the earlier one at the end.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
-    def on_predict_batch_end(  # type: ignore[override]
+    def on_predict_batch_end(
         self, trainer: Trainer, module: Any, outputs: Sequence[Output], batch: Batch, *_: Any
     ) -> None:
         self.keys += batch["digests"]
@@ -45,10 +45,10 @@ class CacheWriter(Callback):
         if len(self.keys) >= FLUSH_IMAGES or time.monotonic() >= self.deadline:
             self._flush()
 
-    def on_predict_epoch_end(self, *_: Any) -> None:  # type: ignore[override]
+    def on_predict_epoch_end(self, *_: Any) -> None:
         self._flush()
 
-    def on_exception(self, *_: Any) -> None:  # type: ignore[override]
+    def on_exception(self, *_: Any) -> None:
         with suppress(Exception):  # the first fault is the one to report
             self._flush()
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lightning_clip.analysis.breakdown import Json
 from lightning_clip.analysis.groups import Groups
+from lightning_clip.analysis.schema import Json
 from lightning_clip.encoded import Run
 from lightning_clip.report.wording import challengers, lowest_groups, most_predicted
 

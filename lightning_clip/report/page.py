@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lightning_clip.analysis.breakdown import Json
+from lightning_clip.analysis.schema import Json
 from lightning_clip.encoded import Encoded, Run
 from lightning_clip.report import thumbnails, wording
 from lightning_clip.report.examples import Examples

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from lightning_clip.analysis.breakdown import Json
+from lightning_clip.analysis.schema import Json
 from lightning_clip.encoded import Run
 from lightning_clip.report.page import render
 from lightning_clip.report.predictions import write_predictions

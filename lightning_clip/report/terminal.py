@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lightning_clip.analysis.breakdown import Json
+from lightning_clip.analysis.schema import Json
 from lightning_clip.encoded import Run
 from lightning_clip.report import wording
 from lightning_clip.report.wording import counted, percent, span

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from lightning_clip.analysis.breakdown import SMALL, Json
+from lightning_clip.analysis.schema import SMALL, Json, labels_used, pool_used
 from lightning_clip.errors import some
 
 FEW_GROUPS = 12
@@ -35,17 +35,6 @@ def signed_span(interval: Sequence[float]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def labels_used(method: Json) -> str:
-    kinds = "+".join(kind for kind in ("class", "attribute") if kind in method["uses"])
-    if "test attribute" in method["uses"]:
-        return f"{kinds}, test attribute".removeprefix(", ")
-    return kinds or "none"
-
-
-def pool_used(method: Json) -> str:
-    return "+".join(method["pool"]["splits"])
 
 
 def needs(method: Json) -> str:

@@ -1,0 +1,28 @@
+"""What those who write metrics.json and those who read it agree on."""
+
+from typing import Any
+
+import numpy as np
+
+FORMAT_VERSION = 1
+
+Json = dict[str, Any]
+
+SMALL = 50
+"""A group with fewer units is flagged: its accuracy can be off by 14 points or more."""
+
+
+def number(value: float) -> float | None:
+    """JSON has no NaN."""
+    return None if np.isnan(value) else float(value)
+
+
+def labels_used(method: Json) -> str:
+    kinds = "+".join(kind for kind in ("class", "attribute") if kind in method["uses"])
+    if "test attribute" in method["uses"]:
+        return f"{kinds}, test attribute".removeprefix(", ")
+    return kinds or "none"
+
+
+def pool_used(method: Json) -> str:
+    return "+".join(method["pool"]["splits"])

@@ -47,10 +47,14 @@ class BlipConfig(Section):
 
 @dataclass
 class BlipClipSettings:
-    k: PositiveInt = 11
-    """Neighbours that vote."""
+    k: PositiveInt | None = None
+    """Neighbours that vote. By default, 31 in the balanced vote and 11 in the plain one."""
     vote: Literal["balanced", "plain"] = "balanced"
     """plain is the paper's vote of k images; balanced weighs k distinct captions by class."""
     merge: Literal["votes", "embeddings"] = "votes"
     """With several preambles: average their votes, or each image's caption embeddings."""
     pool: Annotated[tuple[Split, ...], Field(min_length=1)] = ("train",)
+
+    @property
+    def neighbors(self) -> int:
+        return self.k or {"balanced": 31, "plain": 11}[self.vote]

@@ -62,7 +62,7 @@ class BlipClip(BlipClipSettings, Method):
         ):
             distances, nearest = (found[:, 0] for found in index.neighbors(points))  # [N, k + 1]
             if self.vote == "plain":
-                votes = _plain_votes(counts[nearest], self.k)
+                votes = _plain_votes(counts[nearest], self.neighbors)
             else:
                 votes = _balanced_votes(counts[nearest], distances) / counts.sum(0).clamp_min(1)
             shares.append(normalize(votes, p=1, dim=1))
@@ -76,7 +76,7 @@ class BlipClip(BlipClipSettings, Method):
     @cached_property
     def _indices(self) -> list[DensityIndex]:
         sets = without(self.captions, self.spurious).split(self.sizes)
-        return [DensityIndex([rows], min(self.k + 1, len(rows)), "chord") for rows in sets]
+        return [DensityIndex([rows], min(self.neighbors + 1, len(rows)), "chord") for rows in sets]
 
 
 @dataclass

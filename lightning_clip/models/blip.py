@@ -67,7 +67,7 @@ class BlipCaptioner(ImageModule):
         by_length = defaultdict(list)
         for index, prefix in enumerate(self.prefixes):
             by_length[len(prefix)].append(index)
-        columns = {}
+        columns: dict[int, list[str]] = {}
         for indices in by_length.values():
             texts = self._generate([self.prefixes[index] for index in indices] * len(patches))
             columns |= {index: texts[i :: len(indices)] for i, index in enumerate(indices)}
@@ -99,12 +99,13 @@ def squash(image: Image, size: int) -> Tensor:
 def _load(files: BlipFiles) -> Any:
     logging.disable_progress_bar()
     try:
-        model, report = BlipForConditionalGeneration.from_pretrained(
+        loaded: Any = BlipForConditionalGeneration.from_pretrained(
             files.folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
         )
     except (OSError, RuntimeError, SafetensorError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{files.folder}: {cause}. Get the model's files again.") from error
+    model, report = loaded
     if report["missing_keys"]:  # Transformers would leave them random
         raise UserError(
             f"{files.folder} has no weights for {some(sorted(report['missing_keys']), 2)}. "

@@ -25,11 +25,11 @@ def fit(method, captions, labels, classes="abc", attributes=()):
 
 
 def paper(queries, captions, labels, k):
-    nearest = (queries.double() @ captions.double().T).argsort(descending=True)[:, :k]
+    nearest = (queries.double() @ captions.double().T).argsort(descending=True)[:, : k or 11]
     return one_hot(labels[nearest], 3).float().mean(1)
 
 
-@pytest.mark.parametrize("k", [1, 11, 100])
+@pytest.mark.parametrize("k", [1, None, 100])
 def test_plain_vote_is_the_papers_rule(k):
     captions, labels = units(40, 2), torch.arange(40) % 3
     queries = Queries(units(30, seed=1), captions=units(30, 2, seed=2))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import product
+from threading import Barrier
 from typing import Any
 
 import torch
@@ -108,11 +109,21 @@ def _for_each_block(fill: Callable[[slice, slice], None], count: int, bank: Bank
 @contextmanager
 def _single_threaded_workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     """A block per core keeps every core busy during the sort, and the block in its cache."""
-    try:
-        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            yield pool
-    finally:
-        torch.set_num_threads(threads)  # the workers also changed the default for new threads
+    all_started = Barrier(threads)
+
+    def confine(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call adopts the default, so get that done
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            list(pool.map(confine, range(threads)))
+        finally:
+            all_started.abort()
+            # They also set the default, which any thread that started now would keep for good.
+            torch.set_num_threads(threads)
+        yield pool
 
 
 @contextmanager

@@ -4,11 +4,12 @@ import copy
 import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from sphere_knn import DensityIndex, nearest, reference
+from sphere_knn import DensityIndex, nearest, reference, torch_backend
 
 GOOD = torch.eye(4) + 1
 
@@ -95,6 +96,25 @@ def test_worker_threads_leave_torch_as_it_was(clusters, context):
         torch.set_num_threads(before)
     case = (queries.detach()[::97], references, 30, "tangent", "slof")
     assert reference.admits(scores[::97], *case, reference.SQUARED_ERROR["accurate"]).all()
+
+
+def test_a_thread_that_starts_during_a_search_keeps_all_cores(clusters, monkeypatch):
+    queries, references = clusters(600, [128] * 30, 8)
+    search, counts = torch_backend._search, set()
+
+    def watched(*arguments):
+        with ThreadPoolExecutor(1) as newcomer:
+            counts.add((torch.get_num_threads(), newcomer.submit(torch.get_num_threads).result()))
+        return search(*arguments)
+
+    monkeypatch.setattr(torch_backend, "_search", watched)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        DensityIndex(references, 3).neighbors(queries)
+    finally:
+        torch.set_num_threads(before)
+    assert counts == {(1, 2)}
 
 
 def test_inputs_are_left_alone_and_copies_work(clusters):

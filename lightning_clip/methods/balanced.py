@@ -71,7 +71,16 @@ class Balanced(BalancedSettings, Method):
 
 def _features(embeddings: Tensor, prior: Tensor) -> Tensor:
     """[N, D], [N, K] -> [N, D + K]"""
-    return torch.cat([embeddings, prior - prior.mean(1, keepdim=True)], 1)
+    return torch.cat([embeddings, _centred(prior)], 1)
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits - logits.mean(1, keepdim=True)
+
+
+def _size(logits: Tensor) -> Tensor:
+    """The root mean square over rows and classes."""
+    return logits.square().mean((0, 1)).sqrt().clamp_min(1e-6)
 
 
 class _Problem:
@@ -86,10 +95,11 @@ class _Problem:
 
         sample = self._features(rows)
         self.centre = sample.mean(0)
-        # The prior's logits get as much variance in all as the embedding has.
+        # The prior's logits get as much variance in all as the embedding has. Theirs counts as at
+        # least 1, or a few rows that happen to agree would magnify them without bound.
         image, prior = (part.sum() for part in self._blocks((sample - self.centre).square()))
         self.scale = torch.ones_like(self.centre)
-        self._blocks(self.scale)[1].fill_((image / prior.clamp_min(1e-6)).sqrt())
+        self._blocks(self.scale)[1].fill_((image / prior.clamp_min(len(rows))).sqrt())
 
         weights = self._row_weights(self.groups)
         self.moments = {
@@ -98,31 +108,54 @@ class _Problem:
             )
             for fold in folds.unique().tolist()
         }
-        # A class that lies in one fold cannot be learnt without it.
+        # A class that lies in one fold cannot be learnt without it, and one class judges nothing.
         spans = torch.zeros(self.classes, FOLDS, dtype=torch.bool)
         spans[pool.labels, folds] = True
-        usable = (spans.sum(1) > 1)[pool.labels[rows]]
+        spread = spans.sum(1) > 1
+        usable = spread[pool.labels[rows]] & (spread.sum() > 1)
         self.rows, self.folds, self.sample = rows[usable], folds[rows[usable]], sample[usable]
 
     def solve(self) -> tuple[Tensor, Tensor, Tensor]:
         """Weight, bias, and the held-out logits of `rows`."""
-        labels, groups = self.pool.labels[self.rows], self.groups[self.rows]
-        weights = self._row_weights(groups)
-        weights *= weights.sum() / weights.square().sum()  # they sum to the effective sample size
+        if not len(self.rows):
+            return *self._unvalidated(), self.prior[:0]
         prior = self._blocks(self.sample)[1]
         trials = []
         for shrinkage, learnt in zip(SHRINKAGES, self._held_out_logits(), strict=True):
-            both = torch.stack([learnt - learnt.mean(1, keepdim=True), prior], 2)
-            sizes = both.square().mean((0, 1)).sqrt().nan_to_num(1).clamp_min(1e-6)
-            coefficients, loss = blend(both / sizes, labels, weights)
-            trials.append((loss, shrinkage, coefficients / sizes, both @ (coefficients / sizes)))
-        _, shrinkage, (of_learnt, of_prior), logits = min(trials, key=lambda trial: trial[0])
+            both = torch.stack([_centred(learnt), prior], 2)
+            coefficients, loss = self._blend(both, self.rows)
+            trials.append((loss, shrinkage, coefficients, both @ coefficients))
+        _, shrinkage, coefficients, logits = min(trials, key=lambda trial: trial[0])
 
-        offsets = equalising_offsets(logits, labels, self.pool.attributes[self.rows])
+        labels, attributes = self.pool.labels[self.rows], self.pool.attributes[self.rows]
+        offsets = equalising_offsets(logits, labels, attributes)
         weight, bias = self._discriminant(self._effects(without=None), shrinkage)
+        weight, bias = self._with_prior(weight, bias, *coefficients)
+        return weight, bias + offsets, logits + offsets
+
+    def _unvalidated(self) -> tuple[Tensor, Tensor]:
+        """With nothing held out, the discriminant gets unit size, and the prior what it earns."""
+        rows = even_rows(self.groups, HELD_OUT, self.pool.seed)
+        features = self._features(rows)
+        weight, bias = self._discriminant(self._effects(without=None), SHRINKAGES[0])
+        of_learnt = 1 / _size(_centred(features @ weight + bias))
+        (of_prior,), _ = self._blend(self._blocks(features)[1][..., None], rows)
+        return self._with_prior(weight, bias, of_learnt, of_prior)
+
+    def _blend(self, logits: Tensor, rows: Tensor) -> tuple[Tensor, float]:
+        """`blend` for the logits of `rows`, whatever their size."""
+        weights = self._row_weights(self.groups[rows])
+        weights *= weights.sum() / weights.square().sum()  # they sum to the effective sample size
+        sizes = _size(logits)
+        coefficients, loss = blend(logits / sizes, self.pool.labels[rows], weights)
+        return coefficients / sizes, loss
+
+    def _with_prior(
+        self, weight: Tensor, bias: Tensor, of_learnt: Tensor, of_prior: Tensor
+    ) -> tuple[Tensor, Tensor]:
         weight = of_learnt * weight
         weight[-self.classes :] += of_prior * torch.eye(self.classes)
-        return weight, of_learnt * bias + offsets, logits + offsets
+        return weight, of_learnt * bias
 
     def _held_out_logits(self) -> Tensor:
         """[shrinkages, rows, K]"""

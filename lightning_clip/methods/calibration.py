@@ -37,8 +37,6 @@ def equalising_offsets(logits: Tensor, labels: Tensor, attributes: Tensor) -> Te
     """[C] offsets that bring the error rates of the classes' worst groups together."""
     classes = logits.shape[1]
     offsets = torch.zeros(classes)
-    if not len(labels):
-        return offsets
     width = int(attributes.max()) + 1
     groups = labels * width + attributes
     sizes = groups.bincount(minlength=classes * width)

@@ -47,7 +47,7 @@ def need_images(name: str, method: Method, pool: Pool) -> None:
     if not len(pool):
         raise UserError(
             f"{name} fits on {' and '.join(method.pool)}, where the data has no image. "
-            f"Set settings.{name}.pool to a split that it has."
+            f"Move some there, or set settings.{name}.pool to another split that is not scored."
         )
 
 

@@ -3,6 +3,7 @@
 import re
 import zlib
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def direction(word):
     return normalize(torch.randn(DIM, generator=source), dim=0)
 
 
-def embed(texts):
+def embed(texts, lean=0.15):
     """Words such as c0 and a1 point where that class's and that attribute's images do."""
 
     def one(text):
@@ -29,7 +30,7 @@ def embed(texts):
         for kind, index in re.findall(r"\b([ca])(\d+)\b", text):
             vector = vector + 0.15 * direction(kind + index)
             if kind == "c":
-                vector = vector + 0.15 * direction("a" + index)
+                vector = vector + lean * direction("a" + index)
         return vector
 
     return normalize(torch.stack([one(text) for text in texts]), dim=1)
@@ -82,7 +83,7 @@ def draw(sizes, source, noise):
 def make_world():
     """`sizes` is [C][M]; with M = 1 the task has no attributes."""
 
-    def make(sizes=((200, 24), (18, 120)), seed=0, noise=0.15, **options):
+    def make(sizes=((200, 24), (18, 120)), seed=0, noise=0.15, lean=0.15, **options):
         source = torch.Generator().manual_seed(seed)
         classes = [f"c{y}" for y in range(len(sizes))]
         attributes = [f"a{a}" for a in range(len(sizes[0]))] if len(sizes[0]) > 1 else []
@@ -92,7 +93,7 @@ def make_world():
         if not attributes:
             pool = replace(pool, attributes=torch.full_like(pool.labels, UNKNOWN))
         task = Task(classes=classes, attributes=attributes, **options)
-        return World(Prompts(task, embed), pool, test)
+        return World(Prompts(task, partial(embed, lean=lean)), pool, test)
 
     return make
 

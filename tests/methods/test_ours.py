@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, one_hot
 from torch.testing import assert_close
 
 from lightning_clip.methods.attributes import completed_attributes
-from lightning_clip.methods.balanced import Balanced
+from lightning_clip.methods.balanced import Balanced, _Problem
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.calibration import blend, equalising_offsets
 from lightning_clip.methods.effects import SoftModel, linear_discriminant
@@ -43,6 +43,23 @@ def test_one_label_per_class_leans_on_the_prompts(world):
     for y in (0, 1):
         labels[((pool.labels == y) & (pool.attributes == y)).nonzero()[0]] = y
     assert world.worst_group(world.fit("balanced", replace(pool, labels=labels))) > 0.75
+
+
+@pytest.mark.parametrize("name", ["balanced", "auto"])
+@pytest.mark.parametrize("sizes", [[[1], [1], [1]], [[12], [1]]])
+def test_labels_too_few_to_hold_out_do_not_spoil_good_prompts(make_world, name, sizes):
+    def mean_worst_group(name):
+        worlds = [make_world(sizes, seed, noise=0.22, lean=0) for seed in range(5)]
+        return sum(world.worst_group(world.fit(name)) for world in worlds) / len(worlds)
+
+    assert mean_worst_group(name) > mean_worst_group("zero_shot") - 0.05
+
+
+def test_two_images_that_the_prompts_score_alike_do_not_magnify_them(make_world):
+    pool = make_world([[1], [1]]).pool
+    pool = replace(pool, attributes=torch.zeros_like(pool.labels))
+    weight, *_ = _Problem(pool, torch.tensor([[0, 1], [0, 1.001]])).solve()
+    assert weight[-2:].abs().max() < 10
 
 
 def test_a_class_with_no_label_is_still_predicted(make_world):

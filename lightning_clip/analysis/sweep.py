@@ -1,8 +1,10 @@
 """Scoring a grid of settings: chosen on val, and only reported on test."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from logging import LogRecord
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_clip.analysis.groups import SUMMARY, Groups
-from lightning_clip.console import progress
+from lightning_clip.console import log, progress
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Queries
@@ -58,7 +60,7 @@ def sweep(
     correct = {split: np.zeros((len(methods), len(data.rows([split]))), bool) for split in splits}
     held_out = [choice in method.pool for method in methods]
     passes = sum(len(splits) - 1 + (folds if held else 1) for held in held_out)
-    with progress("Sweeping", passes, "pass", delay=2) as bar:
+    with progress("Sweeping", passes, "pass", delay=2) as bar, _each_note_once():
         for family in _grouped(dict(enumerate(methods)), _fit_key):
             for split, part, pool, queries in _passes(data, family, splits, folds):
                 labels = data.column("label", data.rows([split]))[part]
@@ -78,6 +80,22 @@ def sweep(
     )
 
 
+@contextmanager
+def _each_note_once() -> Iterator[None]:
+    """Every fit would repeat a method's warnings, thousands of times in a large grid."""
+    counts: Counter[object] = Counter()
+
+    def is_new(record: LogRecord) -> bool:
+        counts[record.msg] += 1
+        return counts[record.msg] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
 def _passes(
     data: Encoded, family: Methods, splits: list[str], folds: int
 ) -> Iterator[tuple[str, Tensor, Pool, Queries]]:
@@ -90,6 +108,11 @@ def _passes(
         for number in fold.unique():
             part = (fold == number).nonzero().flatten()
             apart = _apart(data.table, pool_rows, rows[part])
+            if len(pool) and not apart.any():
+                raise UserError(
+                    f"Without the {split} images that it is judged on, and their data.unit, pool "
+                    f"{' and '.join(method.pool)} is empty. Add images or units, or another split."
+                )
             fields = {name: v[part] for name, v in vars(queries).items() if v is not None}
             yield split, part, pool if apart.all() else pool[apart], Queries(**fields)
 

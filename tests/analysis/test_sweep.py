@@ -11,9 +11,11 @@ from lightning_clip.analysis.sweep import sweep
 from lightning_clip.commands import sweep as command
 from lightning_clip.config.analysis import SweepConfig
 from lightning_clip.config.method_settings import make_method
+from lightning_clip.data.prepare import _check_pool
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.dat import Dat
+from lightning_clip.report.figures.sweep import write_sweep
 
 
 @dataclass
@@ -96,6 +98,46 @@ def test_test_is_scored_with_the_whole_pool(make_data):
     found = run(data, {"pool": [["train", "val"]]})
     want = worst_group(data, make_method("dat", {"pool": ["train", "val"]}), "test")
     assert found.results.loc[0, ["held_out", "test_worst_group"]].tolist() == [True, want]
+
+
+def test_a_pool_of_one_unit_is_explained(make_data, edited):
+    data = make_data()
+    with pytest.raises(UserError, match=r"their data\.unit, pool val is empty"):
+        run(edited(data, unit=data.table["split"].factorize()[0]), {"pool": ["val"]})
+
+
+def test_a_warning_is_not_repeated_for_every_fit(make_data, edited, caplog):
+    data = make_data()
+    data = edited(data, attribute=data.table["attribute"] * data.table["label"])
+    run(data, {"k": [2, 3], "sets": [1]}, "dat_ensemble")
+    assert caplog.text.count("leaves out groups") == 1
+
+
+def test_val_may_be_both_scored_and_swept_as_a_pool(make_data, configure, monkeypatch):
+    data = make_data({"train": 8, "val": 8})
+
+    def encode(config, methods, splits):
+        for method in methods:
+            _check_pool(method, config.data.evaluate)
+        return data
+
+    monkeypatch.setattr("lightning_clip.pipeline.encode", encode)
+    monkeypatch.setattr("lightning_clip.report.figures.sweep.save_figure", lambda *_: None)
+    config = configure(data={"evaluate": "val"}, sweep={"grid": {"pool": ["train", "val"]}})
+    command.run(config)
+    rows = pd.read_parquet(config.output_dir / "sweep/sweep.parquet")
+    assert rows[["pool", "held_out"]].to_numpy().tolist() == [["train", False], ["val", True]]
+
+
+def test_a_setting_may_share_its_name_with_a_result(make_data, tmp_path, monkeypatch):
+    @dataclass
+    class LowRank(Memory):
+        rank: int = 7
+
+    monkeypatch.setattr("lightning_clip.report.figures.sweep.save_figure", lambda *_: None)
+    write_sweep(sweep(make_data(), "low_rank", [LowRank()], ["rank"], 2, True), tmp_path)
+    row = pd.read_parquet(tmp_path / "sweep.parquet").iloc[0]
+    assert (row["settings.rank"], row["rank"]) == (7, 1)
 
 
 def test_a_sweep_never_falls_back_on_test(make_data):

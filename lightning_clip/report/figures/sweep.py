@@ -122,7 +122,8 @@ def _table(sweep: Sweep) -> pd.DataFrame:
     for name in sweep.settings[0]:
         values = [settings[name] for settings in sweep.settings]
         numeric = all(isinstance(value, int | float) for value in values)
-        columns[name] = values if numeric else [_label(value) for value in values]
+        column = f"settings.{name}" if name in ("rank", *sweep.results) else name
+        columns[column] = values if numeric else [_label(value) for value in values]
     rank = pd.Series(range(1, len(sweep.settings) + 1), index=sweep.ranking, name="rank")
     return pd.concat([pd.DataFrame(columns), rank, sweep.results], axis=1)
 

@@ -12,7 +12,11 @@ class Finding:
     numbers: dict[str, Any]  # JSON values: all that the figure shows. Empty if there is no figure.
 
 
-def listed(words: list[str]) -> str:
-    """Quoted, as in a sentence."""
-    *others, last = (f"“{word}”" for word in words)
+def joined(words: list[str]) -> str:
+    """As in a sentence."""
+    *others, last = words
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def listed(words: list[str]) -> str:
+    return joined([f"“{word}”" for word in words])

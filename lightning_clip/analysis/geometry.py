@@ -23,11 +23,17 @@ def principal_axes(points: Tensor, count: int = 2) -> tuple[Tensor, Tensor]:
 
 
 def explained_by(values: Tensor, labels: Tensor) -> float:
-    """The share of the variance of `values` [N, K] that lies between the labels' means."""
+    """The share of the variance of `values` [N, K] that lies between the labels' means.
+
+    Less the share that as many random labels would get, which is large for many small classes.
+    """
     centred = values.double() - values.double().mean(0)
     _, index, counts = labels.unique(return_inverse=True, return_counts=True)
     sums = centred.new_zeros(len(counts), centred.shape[1]).index_add_(0, index, centred)
-    return float(((sums.square().sum(1) / counts).sum() / centred.square().sum()).nan_to_num())
+    between = (sums.square().sum(1) / counts).sum() / centred.square().sum()
+    spare = len(labels) - len(counts)
+    adjusted = 1 - (1 - between) * (len(labels) - 1) / spare
+    return float(adjusted.nan_to_num().clamp_min(0)) if spare else 0.0
 
 
 def degrees_from(points: Tensor, centre: Tensor) -> Tensor:

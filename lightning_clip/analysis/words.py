@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 from torch import Tensor
 
-from lightning_clip.analysis.finding import Finding, listed
+from lightning_clip.analysis.finding import Finding, joined, listed
 from lightning_clip.config.analysis import DiagnoseConfig
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
@@ -151,4 +151,4 @@ def _sentence(numbers: dict[str, Any]) -> str:
     if (together := numbers["together"]) and together["clear"]:
         sentences.append(f"Over all classes, the errors go with {listed(_clear_words(together))}.")
     nothing = "No word separates errors better than chance could: try others, or label more images."
-    return f"{' '.join(sentences) or nothing} Measured on {' and '.join(numbers['splits'])}."
+    return f"{' '.join(sentences) or nothing} Measured on {joined(numbers['splits'])}."

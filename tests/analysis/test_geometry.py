@@ -33,8 +33,15 @@ def test_explained_variance_is_the_r2_of_the_labels():
     values = cloud(60)[:, :2] + 0.1 * labels[:, None]
     indicators = (labels[:, None] == labels.unique()).numpy()
     residual = values.numpy() - LinearRegression().fit(indicators, values).predict(indicators)
-    want = 1 - residual.var(0).sum() / values.numpy().var(0).sum()
+    want = (
+        1 - residual.var(0, ddof=len(labels.unique())).sum() / values.numpy().var(0, ddof=1).sum()
+    )
     assert geometry.explained_by(values, labels) == pytest.approx(want, abs=1e-5)
+
+
+def test_many_random_labels_explain_nothing():
+    assert geometry.explained_by(cloud(186), torch.arange(186) % 62) < 0.1
+    assert geometry.explained_by(cloud(62), torch.arange(62)) == 0
 
 
 def test_mean_cosine_leaves_out_each_row_with_itself():

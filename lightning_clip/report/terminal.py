@@ -13,6 +13,7 @@ from lightning_clip.report import wording
 from lightning_clip.report.wording import counted, percent, span
 
 GROUP_COLUMNS = 5
+SHORT_NAME = 20  # a first column up to this width is never folded
 
 
 class Screen:
@@ -37,6 +38,7 @@ class Screen:
         for index, lines in enumerate(header):
             title = Text("\n").join(self.text(line) for line in lines)
             table.add_column(title, justify="left" if index < words else "right", overflow="fold")
+        table.columns[0].no_wrap = all(len(row[0]) <= SHORT_NAME for row in [header[0], *rows])
         for row in rows:
             table.add_row(*(self.text(cell, "bold" if len(row) == 1 else "") for cell in row))
         self.console.print()

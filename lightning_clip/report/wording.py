@@ -71,15 +71,17 @@ def tiers(methods: dict[str, Json]) -> dict[tuple[str, str], list[str]]:
 
 
 def challengers(metrics: Json) -> list[str]:
-    """All methods but the baseline, the highest worst group first.
+    """All methods but the baseline, the highest worst group first; ties go by the mean of groups.
 
     One that must be told each new image's attribute is hardly a fix, so it comes last.
     """
     methods = metrics["methods"]
-    return sorted(
-        (name for name in methods if name != metrics["baseline"]),
-        key=lambda name: ("test attribute" in methods[name]["uses"], -methods[name]["worst_group"]),
-    )
+
+    def rank(name: str) -> tuple[bool, float, float]:
+        method = methods[name]
+        return "test attribute" in method["uses"], -method["worst_group"], -method["mean_of_groups"]
+
+    return sorted((name for name in methods if name != metrics["baseline"]), key=rank)
 
 
 def lowest_groups(breakdown: Json, method: str, limit: int) -> list[str]:

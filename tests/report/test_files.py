@@ -52,6 +52,13 @@ def test_every_shape_of_task_is_written_and_printed(make_run, monkeypatch, tmp_p
     assert last == f"Results: {run.config.output_dir} (report.html contains some of your images)"
 
 
+def test_long_group_names_do_not_fold_the_methods_names(make_run, monkeypatch):
+    run = make_run(**SHAPES["62 classes"])
+    for named in (run.methods, run.scores):
+        named["blip_clip_caption"] = named.pop("fixer")
+    assert "\nblip_clip_caption " in printed(run, monkeypatch)
+
+
 def test_predictions_recount_to_the_metrics(make_run, monkeypatch, tmp_path):
     monkeypatch.setattr(predictions, "BATCH", 256)
     run = make_run(edit=lambda t: t.assign(label=t["label"].mask(t.index == 41, -1)))

@@ -59,6 +59,20 @@ def test_noise_is_not_called_a_finding(make_run):
     assert "Only zero_shot was run" in answers(run)[1]
 
 
+def test_of_methods_with_equal_worst_groups_the_better_one_is_named(make_run):
+    run = make_run(classes=("cat", "dog", "fox"), extra_methods=1)
+    run.scores["fixer"], run.scores["other_0"] = run.scores["other_0"], run.scores["fixer"]
+    for name in ("fixer", "other_0"):
+        run.scores[name][:, 0] = -99  # no cat is ever right
+    assert "other_0, the best of the others" in answers(run)[1]
+
+
+@pytest.mark.parametrize(("name", "tagged"), [("RN50", True), ("hf-hub:lab/MedCLIP", False)])
+def test_weights_are_named_only_where_the_tag_chose_them(make_run, name, tagged):
+    run = make_run(size=20, model={"name": name})
+    assert ("(openai)" in render(run, evaluate(run), images=False)) == tagged
+
+
 def test_examples_are_the_surest_mistakes_and_the_nearest_references(make_run):
     run = make_run()
     examples, table = Examples(run, evaluate(run)), run.data.table[40:]

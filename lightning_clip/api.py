@@ -1,6 +1,9 @@
 """The Python API. Keyword options are those of a config file, nested in the same way."""
 
-from collections.abc import Sequence
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +30,29 @@ Images = str | Path | Sequence[str | Path]
 """Image files, folders, patterns or shards."""
 
 
+@contextmanager
+def _as_guest() -> Iterator[None]:
+    """Our Trainers must not print their notes, nor end the caller's process at Ctrl-C."""
+    with warnings.catch_warnings(), ExitStack() as undo:
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        try:
+            yield
+        except SystemExit as stop:
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise stop.__context__ from None
+            raise
+
+
+@_as_guest()
 def predict(config: str | Path | None = None, **options: Any) -> pipeline.Results | None:
     """Run the main job and save its results. In a job of several ranks, the others get None."""
     return pipeline.predict(load_config(config, options))
 
 
+@_as_guest()
 def classify(
     classifier: Classifier | str | Path, images: Images, **options: Any
 ) -> pd.DataFrame | None:
@@ -41,6 +62,7 @@ def classify(
     )
 
 
+@_as_guest()
 def embed(images: Images, **options: Any) -> tuple[list[str], Tensor] | None:
     """The images' keys and their unit embeddings [N, D]."""
     data = inference.encode_images(load_config(None, options), _listed(images))
@@ -76,7 +98,7 @@ def fit(
     data = Encoded(dataset.table, unit_rows, prompts, dataset.train_counts, seed=settings.seed)
     fitted.fit(prompts, data.pool(fitted))
     resolved = settings.model_copy(update={"task": dataset.task})
-    return Classifier(fitted, resolved, backbone.weights, unit_rows.shape[1])
+    return Classifier(fitted, resolved, backbone.identity, unit_rows.shape[1])
 
 
 def classify_embeddings(classifier: Classifier | str | Path, embeddings: ArrayLike) -> pd.DataFrame:
@@ -98,7 +120,7 @@ def _listed(images: Images) -> list[str]:
 
 
 def _unit_rows(embeddings: ArrayLike, width: int) -> Tensor:
-    rows = embeddings if isinstance(embeddings, Tensor) else torch.tensor(np.asarray(embeddings))
+    rows = embeddings if isinstance(embeddings, Tensor) else torch.from_numpy(np.array(embeddings))
     rows = rows.detach().to("cpu", torch.float32)
     if rows.ndim != 2 or rows.shape[1] != width:
         raise UserError(f"The model's embeddings are [N, {width}], and these are {[*rows.shape]}.")

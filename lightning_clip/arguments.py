@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from lightning_clip.config.load import Options, load_config, merge, options_of, parse_yaml
 from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError, suggest
+from lightning_clip.task import PLACEHOLDER
 
 ENCODING = ("data", "task", "model", "cache_dir", "seed", "trainer")
 LOADING = ("data.skip_unreadable", "data.batch_size", "data.num_workers")
@@ -146,7 +147,8 @@ def _value(option: str, text: str, info: FieldInfo | None) -> Any:
     kinds = _kinds(info.annotation) if info else {list, dict, str}
     if text == "null":
         return None
-    if text.lstrip().startswith(("[", "{")) and kinds & {list, dict, tuple}:
+    is_yaml = text.lstrip().startswith(("[", "{")) and not PLACEHOLDER.match(text)
+    if is_yaml and kinds & {list, dict, tuple}:
         return parse_yaml(text, f"--{option}")
     return [text] if kinds <= {list, dict, type(None)} and list in kinds else text
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import safetensors.torch
 from safetensors import SafetensorError
 
+from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
 from lightning_clip.digests import digest
 from lightning_clip.encoded import Run
@@ -24,7 +25,7 @@ DESCRIPTION, TENSORS = "classifier.json", "tensors.safetensors"
 class Classifier:
     method: Method
     config: Config  # only task, model, blip and trainer.precision matter
-    weights: str  # the hash of the backbone's weights
+    backbone: dict[str, object]  # its `identity`: the weights' hash, architecture and preprocessing
     width: int  # of an embedding
 
     @property
@@ -37,7 +38,18 @@ class Classifier:
         if run.data.captions is not None:
             blip = config.blip.model_copy(update={"preambles": run.data.captions.preambles})
             config = config.model_copy(update={"blip": blip})
-        return cls(run.methods[name], config, run.data.weights, run.data.embeddings.shape[1])
+        return cls(run.methods[name], config, run.data.backbone, run.data.embeddings.shape[1])
+
+    def check_backbone(self, identity: dict[str, object]) -> None:
+        """Refuse other embeddings. A setting that only one side knows is from another release."""
+        for part in sorted(self.backbone.keys() & identity.keys()):
+            fitted, given = {part: self.backbone[part]}, {part: identity[part]}
+            if merge(fitted, given) != merge(given, fitted):
+                raise UserError(
+                    f"The model differs in its {part} from the one that the classifier was fitted "
+                    f"on, {self.config.model.name}. Point --model.name and --model.pretrained at "
+                    "that one. A checkpoint file may need the -quickgelu name."
+                )
 
     def save(self, folder: str | Path) -> None:
         method, tensors = take_apart(self.method)
@@ -49,7 +61,8 @@ class Classifier:
             "version": VERSION,
             "method": method,
             "config": self.config.model_dump(mode="json", include=kept),
-            "weights": self.weights,
+            "weights": self.backbone["weights"],
+            "backbone": {key: value for key, value in self.backbone.items() if key != "weights"},
             "width": self.width,
             "tensors": digest(data),
         }
@@ -72,7 +85,8 @@ class Classifier:
             if digest(data) != saved["tensors"]:
                 raise ValueError(f"{TENSORS} is not the file that was saved")
             method = put_together(saved["method"], safetensors.torch.load(data))
-            return cls(method, Config(**saved["config"]), saved["weights"], saved["width"])
+            backbone = saved.get("backbone", {}) | {"weights": saved["weights"]}
+            return cls(method, Config(**saved["config"]), backbone, saved["width"])
         except UserError:
             raise
         except (ValueError, LookupError, TypeError, SafetensorError) as error:

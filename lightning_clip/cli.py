@@ -23,8 +23,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
         _import_command(command)(**arguments)
-    except (UserError, OSError) as error:
-        if os.environ.get(DEBUG):
+    except Exception as error:
+        is_expected = isinstance(error, UserError | OSError) or _is_out_of_memory(error)
+        if os.environ.get(DEBUG) or not is_expected:
             raise
         _fail(error)
     except KeyboardInterrupt:
@@ -57,8 +58,22 @@ def _import_command(command: str) -> Callable[..., None]:
     return module.run
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch has its own exception for a GPU, and only a message for the CPU."""
+    is_torchs = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return is_torchs or isinstance(error, MemoryError)
+
+
 def _fail(error: Exception) -> NoReturn:
-    message = " ".join(str(error).splitlines())
+    lines = str(error).splitlines()
+    if lines and "in DataLoader worker process" in lines[0]:  # torch puts a traceback in front
+        lines = [lines[-1].partition(": ")[2]]
+    message = " ".join(lines)
+    if _is_out_of_memory(error):
+        message = (
+            "out of memory. Lower data.batch_size or data.num_workers, or shrink the largest "
+            "images, and run the command again: finished work is kept."
+        )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         message = (
             f"the disk is full ({message}). Free some space, or set another cache_dir or "

@@ -36,7 +36,7 @@ class Encoded:
     skipped: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["key", "split"]))
     captions: Captions | None = None
     seed: int = 0
-    weights: str = ""  # the hash of the backbone's weights
+    backbone: dict[str, object] = field(default_factory=dict)  # its `identity`
 
     @property
     def task(self) -> Task:

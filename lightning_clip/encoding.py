@@ -55,7 +55,7 @@ def encode_dataset(
             picture=partial(images.picture, table),
             skipped=skipped,
             seed=config.seed,
-            weights=backbone.weights,
+            backbone=backbone.identity,
         )
         if captioned:
             rows = data.rows(captioned)
@@ -84,7 +84,7 @@ class ImageEmbeddings:
         missing = self.cache.missing(table["_digest"].tolist())
         skipped, readable = table[missing], table[~missing].reset_index(drop=True)
         if len(skipped):
-            self._report(skipped, is_fatal=readable.empty or not self.config.data.skip_unreadable)
+            self._report(skipped, is_all=readable.empty)
         embeddings = self.cache.read_vectors(readable["_digest"].tolist())
         return readable, torch.from_numpy(embeddings), skipped
 
@@ -92,11 +92,13 @@ class ImageEmbeddings:
         pixels = self.backbone.preprocessing.crop(self._decode(table.iloc[[row]]))
         return Image.fromarray(np.moveaxis(pixels.numpy(), 0, 2))
 
-    def _report(self, skipped: pd.DataFrame, is_fatal: bool) -> None:
+    def _report(self, skipped: pd.DataFrame, is_all: bool) -> None:
         # Each is tried again here: an image that merely went astray must never count as unreadable.
         reasons = [self._reason(skipped.iloc[[row]]) for row in range(len(skipped))]
         found = name_unreadable(dict(zip(skipped["key"], reasons, strict=True)))
-        if is_fatal:
+        if is_all:
+            raise UserError(f"{found} No other image is left. Check the path and the files.")
+        if not self.config.data.skip_unreadable:
             raise UserError(f"{found} {HOW_TO_SKIP}")
         if self.ranks.is_first:
             log.warning("%s They are skipped.", found)

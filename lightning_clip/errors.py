@@ -3,6 +3,11 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
+HOW_TO_GO_OFFLINE = (
+    "For an offline machine, first run `python -m lightning_clip download` with the same config "
+    "where there is a network."
+)
+
 
 class UserError(ValueError):
     """A fault the user can fix. The message is one line: the file, the cause and the fix."""

@@ -60,11 +60,8 @@ def encode_images(
         table = with_addresses(table, source, config.cache_dir)
     table = table.assign(label=UNKNOWN, attribute=UNKNOWN, split=SPLIT, unit=table.index)
     backbone = load_backbone(config.model, config.cache_dir)
-    if classifier and backbone.weights != classifier.weights:
-        raise UserError(
-            f"The weights of {config.model.name} ({config.model.pretrained}) are not those that "
-            "the classifier was fitted on. Point --model.name and --model.pretrained at those."
-        )
+    if classifier:
+        classifier.check_backbone(backbone.identity)
     captioned = [SPLIT] if classifier and "test captions" in classifier.method.uses else []
     return encode_dataset(
         config, Dataset(table, config.task, np.zeros((0, 1))), backbone, captioned

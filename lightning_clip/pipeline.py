@@ -10,7 +10,7 @@ from lightning_clip.classifier import Classifier
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.data.locations import public
-from lightning_clip.data.prepare import prepare
+from lightning_clip.data.prepare import in_shards, select
 from lightning_clip.encoded import Encoded, Run
 from lightning_clip.encoding import encode_dataset
 from lightning_clip.methods.base import Method
@@ -55,12 +55,12 @@ def predict(config: Config) -> Results | None:
 
 def encode(config: Config, methods: Sequence[Method], splits: Sequence[str]) -> Encoded | None:
     """Encode `splits` and the methods' pools, on every device. Ranks other than 0 get None."""
-    dataset = prepare(config, methods, splits)
+    dataset = select(config, methods, splits)
     check_audit(config, dataset.table)
     pools = {split for method in methods if "captions" in method.uses for split in method.pool}
     scored = {split for method in methods if "test captions" in method.uses for split in splits}
-    backbone = load_backbone(config.model, config.cache_dir)
-    return encode_dataset(config, dataset, backbone, captioned=pools | scored)
+    backbone = load_backbone(config.model, config.cache_dir)  # before packing, which takes long
+    return encode_dataset(config, in_shards(dataset, config), backbone, captioned=pools | scored)
 
 
 def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Config:

@@ -63,6 +63,8 @@ def test_settings_merge_and_survive_other_methods():
         ("settings: {dat: {k: 0}}", [], "settings.dat.k"),
         ("", ["--trainer.devices", "many"], "trainer.devices: got 'many'"),
         ("data: {metadata: gone.csv}", [], "gone.csv: no such file"),
+        ("", ["--seed", str(2**64)], "seed: got"),
+        ("", ["--data.split_fractions", "[1, 1]"], "too few values"),
         ("seed: 1\nseed: 2", [], "'seed' is set twice"),
         ("task:\n  classes: [a,\n", [], "line 3"),
         ("extends: c.yaml", [], "back to itself"),
@@ -98,3 +100,25 @@ def test_help_and_mistakes_need_no_torch(words, status):
     assert "pydantic" in imported
     assert "torch" not in imported
     assert "Traceback" not in done.stderr
+
+
+def test_null_unsets_an_option_and_a_blank_mapping_changes_nothing():
+    text = "extends: waterbirds.yaml\nsettings:\ntask: {classes: null}\nseed: 3"
+    config = configure(text, "--seed", "null")
+    assert (config.seed, config.task.classes) == (0, [])
+    assert config.settings == load_config("waterbirds.yaml").settings != {}
+    assert configure("coverage: {language_model: null}").coverage.language_model is None
+
+
+def test_a_flag_may_start_with_a_placeholder_or_a_tilde():
+    config = configure("", "--task.class_prompts", "{class} photo", "--output_dir", "~draft")
+    assert config.task.class_prompts == ["{class} photo"]
+    assert config.output_dir == Path.cwd() / "~draft"
+
+
+def test_python_callers_may_pass_paths():
+    Path("weights.pt").touch()
+    options = {"data": {"root": Path()}, "model": {"pretrained": Path("weights.pt")}}
+    config = load_config(None, options)
+    assert config.data.root == str(Path.cwd())
+    assert config.model.pretrained == str(Path.cwd() / "weights.pt")

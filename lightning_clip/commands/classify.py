@@ -12,8 +12,10 @@ FORMAT_VERSION = 1
 
 
 def run(config: Config, classifier: Path, images: list[str], output: Path) -> None:
-    if output.suffix.lower() != ".parquet":
-        raise UserError(f"{output}: the output is Parquet. Give it a name that ends in .parquet.")
+    if output.suffix.lower() != ".parquet" or output.is_dir():
+        raise UserError(
+            f"{output}: the output is a Parquet file. Give a new name that ends in .parquet."
+        )
     check_writable(output.parent, "--output")
     table = classify_images(Classifier.load(classifier), images, config)
     if table is None:

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from lightning_clip.config.method_settings import checked_settings
 from lightning_clip.config.run import Config
-from lightning_clip.config.section import Relative, Section
+from lightning_clip.config.section import Relative, Section, absolute
 from lightning_clip.errors import UserError, some, suggest
 
 PACKAGE = Path(__file__).parents[1]
@@ -98,7 +98,7 @@ def _section_of(field: FieldInfo) -> type[Section] | None:
 
 def _find(name: str, start: Path, besides: tuple[Path, ...] = ()) -> Path:
     shipped = next(folder for folder in SHIPPED if folder.is_dir())
-    for path in (start / Path(name).expanduser(), shipped / name, shipped / f"{name}.yaml"):
+    for path in (Path(absolute(name, start)), shipped / name, shipped / f"{name}.yaml"):
         if path.is_file() and path.resolve() not in besides:
             return path.resolve()
     if besides and (start / name).resolve() in besides:
@@ -122,13 +122,13 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> Options:
 
 
 def _anchor(options: Options, section: type[Section], folder: Path) -> Options:
-    """Start relative paths at `folder`, and drop the sections that were left empty."""
+    """Start relative paths at `folder`, and drop the mappings that were left empty."""
     anchored = dict(options)
     for name in options.keys() & section.model_fields.keys():
         field, value = section.model_fields[name], options[name]
         if (inner := _section_of(field)) and isinstance(value, dict):
             anchored[name] = _anchor(value, inner, folder)
-        elif value is None and field.default_factory is not None:
+        elif value is None and (inner or get_origin(field.annotation) is dict):
             del anchored[name]
         elif marker := next(_markers([*field.metadata, field.annotation]), None):
             anchored[name] = _resolve(value, marker, folder)
@@ -160,6 +160,8 @@ def _explain(error: ValidationError) -> str:
     if first["type"] == "value_error":
         cause = first["msg"].removeprefix("Value error, ")
         return f"{option}: {cause}" + ("" if cause.endswith((".", "?")) else ".")
+    if first["type"] == "missing":
+        return f"{option}: {first['input']!r:.80} has too few values."
     # A union fails once for each of its forms.
     wanted = dict.fromkeys(f["msg"] for f in faults if f["input"] == first["input"])
     forms = " or ".join(message.removeprefix("Input should be ") for message in wanted)

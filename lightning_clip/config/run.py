@@ -53,7 +53,7 @@ class Config(Section):
     """Where results go. By default, runs/<name of the config>."""
     cache_dir: LocalPath = Field(default_factory=default_cache_dir, validate_default=True)
     """Where downloads, packed shards, embeddings and captions are kept."""
-    seed: NonNegativeInt = 0
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the automatic split, max_per_group and the methods that draw samples."""
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     blip: BlipConfig = Field(default_factory=BlipConfig)

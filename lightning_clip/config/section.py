@@ -1,12 +1,13 @@
 """What all sections of the config share."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -23,6 +24,16 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _unset_nulls(cls, options: Any) -> Any:
+        """Null gives the default, unless the option has its own meaning for it."""
+        if not isinstance(options, dict):
+            return options
+        fields = cls.model_fields.items()
+        unset = {name for name, field in fields if type(None) not in get_args(field.annotation)}
+        return {k: v for k, v in options.items() if not (v is None and k in unset)}
+
 
 @dataclass(frozen=True)
 class Relative:
@@ -35,10 +46,15 @@ def absolute(location: str, start: Path | None = None) -> str:
     """A URL as it is; a path or pattern from `start`, by default the working folder."""
     if "://" in location:
         return location
-    return str(((start or Path.cwd()) / Path(location).expanduser()).resolve())
+    # Path.expanduser would raise for a file whose name merely starts with ~.
+    path = (start or Path.cwd()) / os.path.expanduser(location)  # noqa: PTH111
+    # A link to a file keeps its own name and suffix, as in DVC's and Hugging Face's folders.
+    return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
 
 
-Location = Annotated[str, Relative(absolute), AfterValidator(lambda location: absolute(location))]
+PathAsText = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+
+Location = Annotated[PathAsText, Relative(absolute), AfterValidator(lambda text: absolute(text))]
 """A path, a pattern or a URL."""
 
 
@@ -50,8 +66,10 @@ def name_or_path(name: str, start: Path | None = None) -> str:
     return scheme + found if is_spelled_out and Path(found).exists() else name
 
 
-ModelName = Annotated[str, Relative(name_or_path), AfterValidator(lambda name: name_or_path(name))]
+ModelName = Annotated[
+    PathAsText, Relative(name_or_path), AfterValidator(lambda name: name_or_path(name))
+]
 
 LocalPath = Annotated[
-    Path, Relative(absolute), AfterValidator(lambda path: path.expanduser().resolve())
+    Path, Relative(absolute), AfterValidator(lambda path: Path(absolute(str(path))))
 ]

@@ -30,11 +30,14 @@ def read_with_table(folder: Path, path: Path, data: DataConfig) -> Listing:
 def read_class_folders(folder: Path, data: DataConfig) -> Listing | None:
     """<split>/<class>/... or <class>/..., if that is how the images lie."""
     keys = pd.Series(images_in(folder), dtype="str")
-    first = _folder_name(keys, depth=0)
+    first, second = _folder_name(keys, depth=0), _folder_name(keys, depth=1)
     in_split = first.str.lower().isin(SPLIT_NAMES)
-    if in_split.any():
-        found, placed = pd.DataFrame({"label": _folder_name(keys, 1), "split": first}), in_split
-    elif first[first != ""].nunique() > 1:
+    # Beside bus/ and car/, a train/ without class folders is a class.
+    is_vehicle = first[in_split].str.lower().eq("train").all() and second[in_split].eq("").all()
+    is_several = first[first != ""].nunique() > 1
+    if in_split.any() and not (is_vehicle and is_several):
+        found, placed = pd.DataFrame({"label": second, "split": first}), in_split
+    elif is_several:
         found, placed = pd.DataFrame({"label": first}), first != ""
     else:
         return None

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from braceexpand import braceexpand
 
@@ -32,8 +32,18 @@ def public(location: str) -> str:
     """A location without the login and query that may hold a secret."""
     if not is_url(location):
         return location
-    parts = urlsplit(location)
+    parts = split_url(location)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def split_url(url: str) -> SplitResult:
+    """In an object store, ? is a wildcard and # is part of a name."""
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise UserError("A URL's host or login is malformed. Check its brackets.") from error
+    path = url.partition("://")[2].removeprefix(parts.netloc)
+    return parts if is_http(url) else parts._replace(path=path, query="", fragment="")
 
 
 def is_shard(name: str) -> bool:
@@ -93,12 +103,17 @@ def images_in(folder: Path) -> list[str]:
             "Convert them to JPEG or PNG."
         )
     images = sorted(filter(is_image, names))
-    try:
-        "".join(images).encode()
-    except UnicodeEncodeError as error:
-        name = next(name for name in images if error.object[error.start] in name)
-        raise UserError(f"{folder}: the name {name!a} is not UTF-8. Rename the file.") from error
+    check_names(folder, images)
     return images
+
+
+def check_names(folder: Path, names: list[str]) -> None:
+    """A file's name becomes its key, which must be text."""
+    try:
+        "".join(names).encode()
+    except UnicodeEncodeError as error:
+        name = next(name for name in names if error.object[error.start] in name)
+        raise UserError(f"{folder}: the name {name!a} is not UTF-8. Rename the file.") from error
 
 
 def _suffix(name: str) -> str:

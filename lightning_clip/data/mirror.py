@@ -8,13 +8,20 @@ import json
 import posixpath
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
 from lightning_clip.data import sidecars
 from lightning_clip.data.labels import natural_order
-from lightning_clip.data.locations import expand_braces, is_http, is_pattern, is_shard, public
+from lightning_clip.data.locations import (
+    expand_braces,
+    is_http,
+    is_pattern,
+    is_shard,
+    public,
+    split_url,
+)
 from lightning_clip.data.transfer import RefusedError, UnreachableError, fetch, matches, version
 from lightning_clip.digests import digest_json
 from lightning_clip.errors import UserError
@@ -54,10 +61,10 @@ class Mirror:
         return self._path(base), paths
 
     def _base(self) -> str:
-        if not is_shard(self.url) and not is_pattern(urlsplit(self.url).path):
+        if not is_shard(self.url) and not is_pattern(split_url(self.url).path):
             return self.url.rstrip("/")
         base = self.url.rpartition("/")[0]
-        while is_pattern(urlsplit(base).path):
+        while is_pattern(split_url(base).path):
             base = base.rpartition("/")[0]
         return base
 
@@ -80,7 +87,7 @@ class Mirror:
         return sorted(set(urls), key=natural_order)
 
     def _search(self, pattern: str) -> list[str]:
-        if not is_pattern(urlsplit(pattern).path):
+        if not is_pattern(split_url(pattern).path):
             return [pattern]
         if is_http(pattern):
             raise UserError(
@@ -108,7 +115,7 @@ class Mirror:
             self._path(url).unlink(missing_ok=True)
 
     def _path(self, url: str) -> Path:
-        parts = urlsplit(public(url))
+        parts = split_url(public(url))
         inside = posixpath.normpath(f"/{parts.path}").lstrip("/")  # ".." cannot climb out
         return self.home / digest_json([parts.scheme, parts.netloc]) / quote(inside, safe="/%= ")
 

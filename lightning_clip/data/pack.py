@@ -14,7 +14,7 @@ from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log, progress
 from lightning_clip.data.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, UnreadableImageError
 from lightning_clip.data.shards import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
-from lightning_clip.digests import digest_json, stamp
+from lightning_clip.digests import digest_file, digest_json, stamp
 from lightning_clip.errors import UserError
 from lightning_clip.files import replacing
 
@@ -109,8 +109,19 @@ def _packed(folder: Path, cache_dir: Path) -> pd.DataFrame:
     indexes = [INDEX.empty_table().to_pandas().assign(_shard="")]
     for shard in sorted(folder.glob("*.tar")):
         try:
+            _check_unchanged(shard, cache_dir)
             indexes.append(index_shard(shard, cache_dir))
         except UserError:
             log.warning("%s: this cached shard is damaged, so its images are packed again.", shard)
             shard.unlink()
     return pd.concat(indexes).drop_duplicates("key").set_index("key")[ADDRESS_COLUMNS]
+
+
+def _check_unchanged(shard: Path, cache_dir: Path) -> None:
+    """tar has no checksum for content, so a damaged copy would pass for the user's image."""
+    found, note = digest_file(shard, cache_dir).encode(), shard.with_suffix(".digest")
+    if not note.exists():
+        with replacing(note) as temporary:
+            temporary.write_bytes(found)
+    elif note.read_bytes() != found:
+        raise UserError(f"{shard} has changed.")

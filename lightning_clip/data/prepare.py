@@ -1,4 +1,4 @@
-"""The rows that a job needs, checked and in shards, before any model loads."""
+"""The rows that a job needs, checked, and then in shards."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from lightning_clip.data.load import load_dataset
 from lightning_clip.data.pack import with_addresses
 from lightning_clip.digests import digest_json
 from lightning_clip.errors import UserError, some
+from lightning_clip.files import check_writable
 from lightning_clip.methods.base import Method
 
 
@@ -24,21 +25,27 @@ def source_of(config: Config) -> str | None:
 
 def source_lock(source: object, cache_dir: Path) -> FileLock:
     """Whichever rank or run comes first downloads and packs; the others wait, then find it done."""
+    check_writable(cache_dir / "locks", "cache_dir")
     (cache_dir / "locks").mkdir(parents=True, exist_ok=True)
     return FileLock(cache_dir / "locks" / f"{digest_json(source)}.lock")
 
 
-def prepare(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> Dataset:
-    """The rows of `splits` and of the methods' pools, each with its address in a shard."""
-    source = source_of(config)
+def select(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> Dataset:
+    """The rows of `splits` and of the methods' pools."""
     needed = {*splits, *(split for method in methods for split in method.pool)}
-    with source_lock(source, config.cache_dir):
+    with source_lock(source_of(config), config.cache_dir):
         dataset = load_dataset(config)
-        for method in methods:
-            method.check(dataset.task)
-            _check_pool(method, config.data.evaluate)
-        table = dataset.table[dataset.table["split"].isin(needed)]
-        table = with_addresses(table, source, config.cache_dir)
+    for method in methods:
+        method.check(dataset.task)
+        _check_pool(method, config.data.evaluate)
+    return replace(dataset, table=dataset.table[dataset.table["split"].isin(needed)])
+
+
+def in_shards(dataset: Dataset, config: Config) -> Dataset:
+    """Each row with its address in a shard, and without the copies of scored images."""
+    source = source_of(config)
+    with source_lock(source, config.cache_dir):
+        table = with_addresses(dataset.table, source, config.cache_dir)
     return replace(
         dataset, table=_without_leaks(table, config.data.evaluate).reset_index(drop=True)
     )

@@ -78,7 +78,10 @@ def read_image(address: Address) -> bytes:
                 return member["data"]
     except tarfile.TarError:
         pass
-    raise UserError(f"{address.shard}: the shard changed while in use. Run the command again.")
+    raise UserError(
+        f"{address.shard}: the shard changed while in use. Run the command again, and if this "
+        "recurs, first `python -m lightning_clip cache --clear shards indexes`."
+    )
 
 
 def _is_image(name: str) -> bool:
@@ -95,6 +98,15 @@ def _decompressed(path: Path, cache_dir: Path) -> Path:
     return plain
 
 
+class _BoundedReader(io.BufferedReader):
+    """tarfile reads an extended header whole, whatever size it claims."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size and size > MAX_IMAGE_BYTES:
+            raise tarfile.ReadError(f"a header claims {size:,} bytes")
+        return super().read(size)
+
+
 def _walk(path: Path) -> Iterator[dict[str, Any]]:
     from webdataset.tariterators import group_by_keys  # imports torch
 
@@ -102,7 +114,7 @@ def _walk(path: Path) -> Iterator[dict[str, Any]]:
         name = str(error.args[0]).partition(": duplicate")[0]
         raise UserError(f"{path}: the member {name!r} occurs twice. Rename one.") from error
 
-    with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+    with _BoundedReader(io.FileIO(path)) as file, tarfile.open(fileobj=file, mode="r:") as tar:
         for sample in group_by_keys(members_of(tar), handler=refuse):
             members = {name: m for name, m in sample.items() if isinstance(m, tarfile.TarInfo)}
             yield _describe(path, tar, sample["__key__"], members)

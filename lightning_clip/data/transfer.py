@@ -4,7 +4,6 @@ import errno
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import aiohttp
 import fsspec
@@ -12,8 +11,8 @@ from fsspec.callbacks import Callback
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from lightning_clip.console import progress
-from lightning_clip.data.locations import is_http, public
-from lightning_clip.errors import UserError
+from lightning_clip.data.locations import is_http, public, split_url
+from lightning_clip.errors import HOW_TO_GO_OFFLINE, UserError
 from lightning_clip.files import replacing
 
 ATTEMPTS = 4
@@ -41,7 +40,7 @@ def version(url: str) -> str | None:
 
 def matches(pattern: str) -> list[str]:
     """The URLs that a pattern with wildcards matches in an object store."""
-    parts = urlsplit(pattern)
+    parts = split_url(pattern)
     login = "".join(parts.netloc.rpartition("@")[:2])
 
     def search(filesystem: Any, path: str) -> list[str]:
@@ -95,7 +94,7 @@ def _filesystem(url: str) -> tuple[Any, str]:
         options = {"timeout": TIMEOUT, "trust_env": True}
         return fsspec.filesystem("http", client_kwargs=options, encoded="?" in url), url
     try:
-        fsspec.get_filesystem_class(urlsplit(url).scheme or "file")
+        fsspec.get_filesystem_class(split_url(url).scheme or "file")
     except (ImportError, ValueError) as error:
         raise UserError(f"{public(url)} cannot be opened: {error}.") from None
     return fsspec.url_to_fs(url)
@@ -118,5 +117,6 @@ def _explain(url: str, error: Exception) -> UserError:
             f"Cannot fetch {public(url)} ({reason}). Check the URL and your access."
         )
     return UnreachableError(
-        f"Cannot fetch {public(url)} ({reason}, {ATTEMPTS} attempts). Check the connection."
+        f"Cannot fetch {public(url)} ({reason}, {ATTEMPTS} attempts). Check the connection. "
+        + HOW_TO_GO_OFFLINE
     )

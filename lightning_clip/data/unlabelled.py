@@ -7,7 +7,15 @@ import pandas as pd
 from lightning_clip.config.section import absolute
 from lightning_clip.data.folders import default_table
 from lightning_clip.data.listing import under
-from lightning_clip.data.locations import expand, images_in, is_image, is_shard, is_url, public
+from lightning_clip.data.locations import (
+    check_names,
+    expand,
+    images_in,
+    is_image,
+    is_shard,
+    is_url,
+    public,
+)
 from lightning_clip.data.shard_sets import ShardSet, find_shards, read_samples
 from lightning_clip.data.shards import ADDRESS_COLUMNS
 from lightning_clip.errors import UserError
@@ -43,6 +51,7 @@ def _list(location: str, cache_dir: Path) -> list[pd.DataFrame]:
         names = [file.relative_to(folder).as_posix() for file in files]
         # A file that is named outright is taken for an image whatever its suffix.
         images = [n for n in names if is_image(n) or (files == [path] and not is_shard(n))]
+        check_names(folder, images)
         shards = ShardSet(location, folder, [file for file in files if is_shard(file.name)])
     if not (images or shards.paths):
         raise UserError(f"{public(location)} holds no images or .tar shards. Check the path.")

@@ -43,7 +43,7 @@ def test_a_mirror_takes_the_place_of_the_official_url(download, server, tar_byte
 
 def test_offline_it_says_how_to_pass_a_folder(download, server):
     server.is_down = True
-    with pytest.raises(UserError, match=r"Cannot fetch .*--data\.root FOLDER"):
+    with pytest.raises(UserError, match=r"Cannot fetch .* download` .*--data\.root FOLDER"):
         download()
 
 

@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 
 from lightning_clip.data.unlabelled import load_unlabelled
@@ -70,3 +73,25 @@ def test_classify_mixes_files_patterns_and_shards(root, touch, write_shard, tmp_
 def test_classify_refuses_a_folder_without_images(root, tmp_path):
     with pytest.raises(UserError, match="holds no images"):
         load_unlabelled([str(root)], tmp_path)
+
+
+def test_a_class_may_be_called_train(root, touch, load):
+    touch(root, "bus/a.jpg", "train/b.jpg")
+    dataset = load(root)
+    assert (dataset.task.classes, dataset.table["label"].tolist()) == (["bus", "train"], [0, 1])
+
+
+def test_a_named_file_keeps_its_name_as_its_key(root, touch, monkeypatch):
+    touch(root, "blobs/0a1b", "~draft.jpg")
+    (root / "rex.jpg").symlink_to("blobs/0a1b")
+    monkeypatch.chdir(root)
+    names = ["rex.jpg", "~draft.jpg"]
+    assert load_unlabelled(names, root.parent)["key"].tolist() == names
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+@pytest.mark.parametrize("location", [".", "*.jpg"])
+def test_a_name_that_is_not_text_is_refused(location, root, touch):
+    touch(root, os.fsdecode(b"caf\xe9.jpg"))
+    with pytest.raises(UserError, match="not UTF-8"):
+        load_unlabelled([str(root / location)], root.parent)

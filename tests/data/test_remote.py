@@ -95,3 +95,16 @@ def test_an_object_store_is_searched(tail, shard_bytes, load, named, tmp_path):
 def test_an_unknown_scheme_is_named(load):
     with pytest.raises(UserError, match="Protocol not known: nope"):
         load("nope://bucket/0.tar")
+
+
+@pytest.mark.parametrize("tail", ["", "/part#?.tar"])
+def test_marks_in_an_objects_name_lose_no_shard(tail, shard_bytes, load, tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    for n in "01":
+        fsspec.filesystem("memory").pipe(f"{folder}/part#{n}.tar", shard_bytes({n: {"cls": n}}))
+    assert load(folder + tail).table["key"].tolist() == ["0", "1"]
+
+
+def test_a_malformed_url_is_a_users_mistake(load):
+    with pytest.raises(UserError, match="malformed"):
+        load("http://[127.0.0.1/0.tar")

@@ -104,3 +104,10 @@ def test_written_shards_are_plain_webdataset(tmp_path, monkeypatch):
     assert list(counts.values()) == [3, 3]
     read = webdataset.WebDataset([str(path) for path in counts], shardshuffle=False)
     assert [{name: sample[name] for name in ("__key__", "jpg")} for sample in read] == samples
+
+
+def test_a_header_past_the_limit_is_not_read(index):
+    header = tarfile.TarInfo("a")
+    header.type, header.size = tarfile.XHDTYPE, 2**32
+    with pytest.raises(UserError, match="claims 4,294,967,296 bytes"):
+        index(header.tobuf(tarfile.GNU_FORMAT))

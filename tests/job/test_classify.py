@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 import shlex
 import shutil
@@ -49,6 +50,8 @@ def test_what_cannot_be_classified_says_why(cli, predict, save_clip):
     predict("--methods", "[tie, balanced]")
     assert "true attribute" in classify(cli, "tie", "pets").error
     assert "fitted on" in classify(cli, "balanced", "pets", "--model.name", save_clip(seed=1)).error
+    other_gelu = save_clip(quick_gelu=False)  # the same weights
+    assert "its architecture" in classify(cli, "balanced", "pets", "--model.name", other_gelu).error
     description = Path("out/classifiers/balanced/classifier.json")
     Path("out/classifiers/balanced/tensors.safetensors").write_bytes(b"")
     assert "damaged" in classify(cli, "balanced", "pets").error
@@ -60,6 +63,16 @@ def test_the_weights_may_move(cli, predict, tiny_clip):
     predict()
     shutil.copytree(tiny_clip.removeprefix("local-dir:"), "moved")
     assert classify(cli, "balanced", "pets", "--model.name", "local-dir:moved").error is None
+
+
+def test_python_calls_keep_lightnings_notes_to_themselves(pets, caplog, monkeypatch, recwarn):
+    logger = logging.getLogger("lightning.pytorch")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, logger.name)
+    lightning_clip.classify(lightning_clip.predict("pets.yaml").classifiers["balanced"], "pets")
+    assert not [record for record in caplog.records if record.name.startswith(logger.name)]
+    assert not [warning for warning in recwarn if "/lightning/" in warning.filename]
+    assert logger.level == logging.INFO
 
 
 def test_fitting_on_embeddings_equals_the_main_job(predict, pets, tiny_clip):
@@ -80,6 +93,8 @@ def test_fitting_on_embeddings_equals_the_main_job(predict, pets, tiny_clip):
     ).save("mine")
     found = lightning_clip.classify_embeddings("mine", by_key.loc[run.index].to_numpy())
     np.testing.assert_allclose(found["score:dog"], run["balanced:dog"], atol=1e-3)
+    backwards = lightning_clip.classify_embeddings("mine", by_key.loc[run.index].to_numpy()[::-1])
+    assert backwards.prediction.tolist() == found.prediction.tolist()[::-1]
     with pytest.raises(UserError, match=r"\[N, 16\]"):
         lightning_clip.classify_embeddings("mine", np.ones((2, 5)))
     with pytest.raises(UserError, match="Row 1"):

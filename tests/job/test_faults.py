@@ -3,11 +3,16 @@
 import errno
 import json
 import signal
+import socket
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
+import lightning_clip
+from lightning_clip.errors import UserError
 from lightning_clip.models.clip import ClipEncoder
 
 PREDICT = ("predict", "--config", "pets.yaml")
@@ -24,6 +29,7 @@ PREDICT = ("predict", "--config", "pets.yaml")
         (["--task.class_prompts", "a " * 30 + "{class}"], "too long"),
         (["--report.audit", "site"], "'site'"),
         (["--output_dir", "pets.yaml"], "output_dir"),
+        (["--cache_dir", "pets.yaml"], "cache_dir"),
     ],
 )
 def test_a_mistake_stops_the_run_before_encoding(cli, pets, encoded, words, expected):
@@ -31,6 +37,26 @@ def test_a_mistake_stops_the_run_before_encoding(cli, pets, encoded, words, expe
     assert expected in error
     assert "\n" not in error
     assert not encoded
+
+
+def test_without_a_network_missing_weights_stop_the_run_at_once(cli, pets, monkeypatch, tmp_path):
+    waits = []
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name, value in {
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        }.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setattr("time.sleep", waits.append)
+        error = cli(*PREDICT, "--model.name", "ViT-B-32").error
+    assert "lightning_clip download" in error
+    assert not waits
+    assert not Path("cache/shards").exists()
 
 
 def test_unreadable_images_are_named_after_the_rest_is_cached(cli, pets, encoded):
@@ -66,6 +92,22 @@ def test_a_damaged_cache_is_rebuilt(predict, part):
     pd.testing.assert_frame_equal(predict(), expected, atol=1e-3)
 
 
+def test_a_changed_byte_in_the_packed_copy_is_not_taken_for_the_image(predict):
+    expected = predict()
+    (shard,) = Path("cache/shards").rglob("*.tar")
+    image = Path("pets/test.0.png").read_bytes()
+    shard.write_bytes(shard.read_bytes().replace(image, image[:200] + bytes(9) + image[209:]))
+    pd.testing.assert_frame_equal(predict(), expected)
+
+
+def test_ctrl_c_reaches_a_python_caller_and_still_works_afterwards(pets, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(ClipEncoder, "forward", lambda *_: signal.default_int_handler(2, None))
+    with pytest.raises(KeyboardInterrupt):
+        lightning_clip.predict("pets.yaml")
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_resumes_where_it_stopped(cli, predict, encoded, monkeypatch, stop):
     forward, handler = ClipEncoder.forward, signal.getsignal(signal.SIGINT)
@@ -94,6 +136,21 @@ def test_a_full_disk_leaves_earlier_results_whole(cli, predict, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", fail)
     assert "disk is full" in cli(*PREDICT, "--data.max_per_group", 2).error
     assert contents() == before
+
+
+@pytest.mark.parametrize("allocate", [bytes, torch.empty])
+def test_running_out_of_memory_is_one_line(cli, pets, monkeypatch, allocate):
+    monkeypatch.setattr(ClipEncoder, "forward", lambda *_: allocate(2**60))
+    assert cli(*PREDICT).error.startswith("error: out of memory. Lower data.batch_size")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker inherits the patch")
+def test_a_workers_fault_comes_without_its_traceback(cli, pets, monkeypatch):
+    def fail(_):
+        raise UserError("a.tar: it changed.")
+
+    monkeypatch.setattr("lightning_clip.data.datamodule.read_image", fail)
+    assert cli(*PREDICT, "--data.num_workers", 1).error == "error: a.tar: it changed."
 
 
 def test_a_users_own_config_is_not_overwritten(cli, pets):

@@ -5,7 +5,10 @@ import json
 import signal
 import socket
 import sys
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pandas as pd
 import pytest
@@ -168,3 +171,20 @@ def test_clearing_the_cache_removes_its_files_and_no_others(cli, predict, encode
     predict()
     assert sum(encoded) == 96
     assert mine.exists()
+
+
+def test_after_download_a_run_needs_no_server(cli, predict, tmp_path):
+    expected = predict()
+    cli("pack", "--config", "pets.yaml", "--output", "shards")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setattr("lightning_clip.data.transfer.FIRST_WAIT_SECONDS", 0)
+        with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+            Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            remote = ("--data.root", f"http://127.0.0.1:{server.server_port}/shards")
+            fetched = cli("download", "--config", "pets.yaml", *remote)
+            server.shutdown()
+        assert "48 images" in fetched.out
+        pd.testing.assert_frame_equal(predict(*remote), expected)
+        assert "lightning_clip download" in cli(*PREDICT, *remote, "--cache_dir", "empty").error

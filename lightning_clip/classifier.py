@@ -61,8 +61,7 @@ class Classifier:
             "version": VERSION,
             "method": method,
             "config": self.config.model_dump(mode="json", include=kept),
-            "weights": self.backbone["weights"],
-            "backbone": {key: value for key, value in self.backbone.items() if key != "weights"},
+            "backbone": self.backbone,
             "width": self.width,
             "tensors": digest(data),
         }
@@ -85,8 +84,7 @@ class Classifier:
             if digest(data) != saved["tensors"]:
                 raise ValueError(f"{TENSORS} is not the file that was saved")
             method = put_together(saved["method"], safetensors.torch.load(data))
-            backbone = saved.get("backbone", {}) | {"weights": saved["weights"]}
-            return cls(method, Config(**saved["config"]), backbone, saved["width"])
+            return cls(method, Config(**saved["config"]), saved["backbone"], saved["width"])
         except UserError:
             raise
         except (ValueError, LookupError, TypeError, SafetensorError) as error:

@@ -9,7 +9,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from lightning_clip.config.run import Config
+from lightning_clip.config.run import Config, Precision
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Queries
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.task import Task
@@ -37,6 +37,7 @@ class Encoded:
     captions: Captions | None = None
     seed: int = 0
     backbone: dict[str, object] = field(default_factory=dict)  # its `identity`
+    precision: Precision = "32-true"  # of the image encoder
 
     @property
     def task(self) -> Task:

@@ -40,7 +40,7 @@ def encode_dataset(
         from lightning_clip import captioning  # transformers' models take seconds to import
 
         captioning.check(config)
-    with Ranks(config) as ranks:
+    with Ranks(config, backbone.tolerates_bf16) as ranks:
         images = ImageEmbeddings(config, backbone, ranks)
         images.fill(dataset.table)
         if not (ranks.is_first or captioned):
@@ -56,6 +56,7 @@ def encode_dataset(
             skipped=skipped,
             seed=config.seed,
             backbone=backbone.identity,
+            precision=ranks.precision,
         )
         if captioned:
             rows = data.rows(captioned)

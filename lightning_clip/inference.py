@@ -19,6 +19,7 @@ from lightning_clip.encoded import Encoded
 from lightning_clip.encoding import encode_dataset
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN
+from lightning_clip.models import hardware
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.classifier import score
 from lightning_clip.models.ranks import single_device_trainer
@@ -40,8 +41,9 @@ def classify_images(
             "Use a classifier that does not, such as tie_star or balanced."
         )
     saved = classifier.config.model_dump(include={"task", "model", "blip"})
-    if classifier.config.trainer.precision == "32-true":  # bf16 again only where it is native
-        saved["trainer"] = {"precision": "32-true"}
+    fitted_in = classifier.config.trainer.precision
+    is_native = hardware.precision(options.trainer) != "32-true"  # else far slower than float32
+    saved["trainer"] = {"precision": fitted_in if is_native else "32-true"}
     config = Config(**merge(saved, options.model_dump(exclude_unset=True)))
     data = encode_images(config, images, classifier)
     if data is None:

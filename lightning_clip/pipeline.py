@@ -14,7 +14,6 @@ from lightning_clip.data.prepare import in_shards, select
 from lightning_clip.encoded import Encoded, Run
 from lightning_clip.encoding import encode_dataset
 from lightning_clip.methods.base import Method
-from lightning_clip.models import hardware
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.classifier import score
 from lightning_clip.models.ranks import single_device_trainer
@@ -70,8 +69,6 @@ def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Conf
         "data": config.data.model_copy(update={name: public(url) for name, url in urls.items()}),
         "task": data.task,
         "settings": config.settings | {name: method.settings() for name, method in methods.items()},
-        "trainer": config.trainer.model_copy(
-            update={"precision": hardware.precision(config.trainer)}
-        ),
+        "trainer": config.trainer.model_copy(update={"precision": data.precision}),
     }
     return config.model_copy(update=changes)

@@ -36,7 +36,7 @@ class TrainerConfig(Section):
     num_nodes: PositiveInt | None = None
     """Nodes in the job. By default, those that torchrun or SLURM started."""
     precision: Precision | Literal["auto"] = "auto"
-    """Precision of the image encoders. auto is bf16-true where the hardware runs it natively."""
+    """Precision of the image encoders. auto is bf16-true for a ViT, where it is native."""
 
 
 class Config(Section):

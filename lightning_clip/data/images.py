@@ -1,7 +1,9 @@
 """Image bytes to upright 8-bit RGB, the same way for every model."""
 
 import io
+import threading
 import warnings
+from contextlib import closing
 from itertools import islice
 
 import numpy as np
@@ -15,10 +17,12 @@ IMAGE_SUFFIXES = frozenset(
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF"]
 MAX_IMAGE_BYTES = 512 * 2**20
 MAX_ASPECT_RATIO = 500  # resizing makes the short side whole before cropping, however thin it is
+HUGE_PIXELS = 30_000_000  # larger images take gigabytes, so threads decode them in turn
 HOW_TO_SKIP = "Replace them, or pass --data.skip_unreadable true."
 
 # Pillow refuses past 179 megapixels, which is our limit too, and warns from half of that.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+_one_huge_image = threading.Lock()
 
 
 class UnreadableImageError(Exception):
@@ -39,8 +43,10 @@ def decode(data: bytes, resolution: int) -> Image.Image:
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
         image.draft(None, (2 * resolution, 2 * resolution))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        if image.width * image.height <= HUGE_PIXELS:
+            return _upright_rgb(image)
+        with _one_huge_image, closing(image):
+            return _upright_rgb(image).reduce(max(min(image.size) // (4 * resolution), 1))
     except UnidentifiedImageError as error:
         raise UnreadableImageError("not an image in a known format") from error
     except MemoryError:
@@ -49,7 +55,8 @@ def decode(data: bytes, resolution: int) -> Image.Image:
         raise UnreadableImageError(str(error) or type(error).__name__) from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F" or image.mode.startswith("I"):
         image = Image.fromarray(_to_8_bits(np.asarray(image)))
     if image.has_transparency_data:

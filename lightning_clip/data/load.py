@@ -15,7 +15,7 @@ from lightning_clip.data.labels import encode
 from lightning_clip.data.layouts import read_listing
 from lightning_clip.data.listing import Listing, name_rows, refuse_repeats
 from lightning_clip.data.splits import assign_splits, sample_groups, unit_names
-from lightning_clip.errors import UserError, some
+from lightning_clip.errors import UserError, some, suggest
 from lightning_clip.task import Task
 
 
@@ -106,6 +106,13 @@ def _complete_task(task: Task, listing: Listing) -> Task:
         changes["phrases"] = listing.phrases | task.phrases
     if listing.class_prompts and "class_prompts" not in task.model_fields_set:
         changes["class_prompts"] = listing.class_prompts
+    finer = (task.subclasses, task.subattributes, task.attribute_wordings)
+    names = [*listing.classes, *listing.attributes]
+    names += [name for mapping in finer for listed in mapping.values() for name in listed]
+    if unknown := [name for name in task.phrases if name not in names]:
+        raise UserError(
+            f"task.phrases rewords {unknown[0]!r}, which is no name. {suggest(unknown[0], names)}"
+        )
     try:
         return task.replace(**changes)
     except ValidationError as error:

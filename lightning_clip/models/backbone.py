@@ -26,9 +26,8 @@ class Backbone(ABC):
 
     preprocessing: Preprocessing
 
-    @property
-    def weights(self) -> str:
-        return str(self.identity["weights"])
+    tolerates_bf16: bool = False
+    """Whether bf16 is known to change under 1% of the predictions of this kind of image tower."""
 
     @abstractmethod
     def image_tower(self) -> nn.Module:

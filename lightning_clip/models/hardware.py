@@ -22,7 +22,7 @@ def device_type(config: TrainerConfig) -> str:
     return config.accelerator
 
 
-def precision(config: TrainerConfig) -> Precision:
+def precision(config: TrainerConfig, tolerates_bf16: bool = True) -> Precision:
     """bf16 by default only where it is native: emulated, it is far slower than float32."""
     if config.precision != "auto":
         return config.precision
@@ -33,4 +33,4 @@ def precision(config: TrainerConfig) -> Precision:
             native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         case _:
             native = False
-    return "bf16-true" if native else "32-true"
+    return "bf16-true" if native and tolerates_bf16 else "32-true"

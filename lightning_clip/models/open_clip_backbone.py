@@ -13,6 +13,7 @@ import torch
 from open_clip.factory import _find_checkpoint_in_dir, parse_model_name
 from open_clip.pretrained import download_pretrained_from_hf
 from open_clip.transform import PreprocessCfg, image_transform_v2, merge_preprocess_dict
+from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchvision.transforms import Compose, PILToTensor
@@ -28,6 +29,7 @@ class OpenClipBackbone(Backbone):
     def __init__(self, config: ModelConfig, cache_dir: Path) -> None:
         self.name, self.tag, self.checkpoint = _locate(config)
         self.model = self._load()
+        self.tolerates_bf16 = isinstance(self.model.visual, VisionTransformer)
         architecture = fetch(self.name, partial(open_clip.get_model_config, self.name))
         architecture["quick_gelu"] = self.tag.get(
             "quick_gelu", architecture.get("quick_gelu", False)

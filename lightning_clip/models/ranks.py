@@ -58,9 +58,9 @@ def single_device_trainer(config: TrainerConfig) -> Trainer:
 class Ranks:
     """The processes of a job. Use it as a context, and call `fill` alike on every rank."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, tolerates_bf16: bool = True) -> None:
         self.config = config
-        self.precision = hardware.precision(config.trainer)
+        self.precision = hardware.precision(config.trainer, tolerates_bf16)
         self.devices, self.num_nodes = _shape(config.trainer)
         self.job = self._trainer()
         self.device = self.job.strategy.root_device

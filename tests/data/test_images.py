@@ -68,3 +68,10 @@ def test_a_large_jpeg_is_decoded_small_but_not_below_twice_the_resolution():
 def test_unreadable_images_give_their_reason(data, reason):
     with pytest.raises(UnreadableImageError, match=reason):
         decode(data, 224)
+
+
+@pytest.mark.parametrize(("resolution", "size"), [(1, (6, 4)), (224, (30, 20))])
+def test_a_huge_image_is_shrunk_before_the_next_is_decoded(monkeypatch, resolution, size):
+    monkeypatch.setattr("lightning_clip.data.images.HUGE_PIXELS", 100)
+    image = decode(saved(Image.new("RGB", (30, 20), (1, 2, 3))), resolution)
+    assert (image.size, image.getpixel((0, 0))) == (size, (1, 2, 3))

@@ -30,6 +30,7 @@ PREDICT = ("predict", "--config", "pets.yaml")
         (["--model.name", "ViT-S-32-alt"], "neither a file nor a tag"),
         (["--model.name", "hf-hub:nobody/nothing"], "lightning_clip download"),
         (["--task.class_prompts", "a " * 30 + "{class}"], "too long"),
+        (["--task.phrases.cats", "kitten"], "Did you mean 'cat'?"),
         (["--report.audit", "site"], "'site'"),
         (["--output_dir", "pets.yaml"], "output_dir"),
         (["--cache_dir", "pets.yaml"], "cache_dir"),

@@ -8,6 +8,7 @@ import open_clip
 import pandas as pd
 import pytest
 import torch
+import yaml
 from PIL import Image
 from sklearn.metrics import accuracy_score
 
@@ -133,3 +134,19 @@ def test_a_method_from_outside_the_package(predict, tmp_path, monkeypatch):
     name = "my_methods.NearestMean"
     predictions = predict("--methods", name, "--settings", f"{{{name}: {{text_weight: 0}}}}")
     assert (predictions[name] == predictions.label).all()
+
+
+def test_bf16_is_the_default_only_for_a_vit_on_hardware_that_has_it(
+    predict, save_clip, monkeypatch
+):
+    def chosen(*words):
+        predict("--methods", "zero_shot", "--trainer.precision", "auto", *words)
+        return yaml.safe_load(Path("out/config.yaml").read_bytes())["trainer"]["precision"]
+
+    resnet = {"image_size": 64, "width": 8, "head_width": 16, "layers": [1, 1, 1, 1]}
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert chosen() == "32-true"
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert chosen() == "bf16-true"
+    assert chosen("--model.name", save_clip(vision_cfg=resnet)) == "32-true"

@@ -136,9 +136,7 @@ def test_a_method_from_outside_the_package(predict, tmp_path, monkeypatch):
     assert (predictions[name] == predictions.label).all()
 
 
-def test_bf16_is_the_default_only_for_a_vit_on_hardware_that_has_it(
-    predict, save_clip, monkeypatch
-):
+def test_bf16_is_the_default_only_for_a_vit_where_it_is_native(predict, save_clip, monkeypatch):
     def chosen(*words):
         predict("--methods", "zero_shot", "--trainer.precision", "auto", *words)
         return yaml.safe_load(Path("out/config.yaml").read_bytes())["trainer"]["precision"]

@@ -20,7 +20,7 @@ from lightning_clip.models.base import ImageModule
 from lightning_clip.models.blip_files import BlipFiles
 from lightning_clip.models.blip_swaps import ImageAttention, speed_up
 
-# Images at a time. A CPU gains nothing from more, and a GPU holds about 60 MB for each.
+# Images at a time: the decoder holds keys and values for every patch of each.
 CPU_CHUNK, GPU_CHUNK = 8, 64
 
 

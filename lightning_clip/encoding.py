@@ -24,6 +24,7 @@ from lightning_clip.data.images import (
 from lightning_clip.data.shards import addresses, read_image
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
+from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.clip import ClipEncoder
@@ -39,7 +40,7 @@ def encode_dataset(
     if captioned:
         from lightning_clip import captioning  # transformers' models take seconds to import
 
-        captioning.check(config)
+        captioning.check(config, backbone)
     with Ranks(config, backbone.tolerates_bf16) as ranks:
         images = ImageEmbeddings(config, backbone, ranks)
         images.fill(dataset.table)
@@ -60,6 +61,8 @@ def encode_dataset(
         )
         if captioned:
             rows = data.rows(captioned)
+            is_scored = torch.isin(rows, data.rows([config.data.evaluate]))
+            rows = rows[is_scored | (data.column("label", rows) != UNKNOWN)]  # the rest never vote
             captions = captioning.caption(config, table, rows, embeddings, prompts, ranks)
             data = replace(data, captions=captions)
         return data if ranks.is_first else None

@@ -30,10 +30,6 @@ class Binary:
     shared_bytes: int
 
     @property
-    def instructions(self) -> int:
-        return len(re.findall(r"/\*[0-9a-f]{4,}\*/ ", self.sass))
-
-    @property
     def faults(self) -> list[str]:
         """Why this binary must not ship; empty if it may."""
         limit = _SHARED_BYTES.get(self.capability, _SMALLEST_SHARED_BYTES)

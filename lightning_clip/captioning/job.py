@@ -11,11 +11,11 @@ from lightning_clip.captioning import auto
 from lightning_clip.captioning.trimming import Trimmer
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
+from lightning_clip.data.images import DECODING_VERSION
 from lightning_clip.encoded import Captions
-from lightning_clip.encoding import DECODING_VERSION
 from lightning_clip.errors import UserError
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.backbone import load_backbone
+from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.base import ImageModule
 from lightning_clip.models.blip_files import BlipFiles
 from lightning_clip.models.ranks import Ranks
@@ -25,7 +25,7 @@ def download(config: Config) -> None:
     BlipFiles(config.blip.model)
 
 
-def check(config: Config) -> None:
+def check(config: Config, backbone: Backbone) -> None:
     """Raise `UserError` for what would otherwise fail after the images are encoded."""
     blip, files = config.blip, BlipFiles(config.blip.model)
     if blip.resolution and blip.resolution % files.patch_size:
@@ -33,7 +33,6 @@ def check(config: Config) -> None:
             f"blip.resolution is {blip.resolution}, so BLIP would miss the image's edge. "
             f"Use a multiple of {files.patch_size}, such as 224."
         )
-    backbone = load_backbone(config.model, config.cache_dir)
     for preamble in auto.candidates(config.task) if blip.preambles == "auto" else blip.preambles:
         if 1 + len(files.tokens(preamble)) + blip.max_new_tokens > files.max_tokens:
             reader = blip.model

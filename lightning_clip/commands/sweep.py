@@ -19,9 +19,8 @@ def run(config: Config) -> None:
     check_writable(folder, "output_dir")
     tracking.check(config)
     test = config.data.evaluate == "test"
-    data = pipeline.encode(
-        config, list(map(_without_val, methods)), ["val", "test"] if test else ["val"]
-    )
+    checked = methods if test else list(map(_without_val, methods))
+    data = pipeline.encode(config, checked, ["val", "test"] if test else ["val"])
     if data is None:
         return
     result = sweep(data, options.method, methods, list(options.grid), options.folds, test)

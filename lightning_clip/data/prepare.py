@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+import torch
 from filelock import FileLock
 
 from lightning_clip.config.method_settings import method_name
@@ -35,10 +36,17 @@ def select(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> 
     needed = {*splits, *(split for method in methods for split in method.pool)}
     with source_lock(source_of(config), config.cache_dir):
         dataset = load_dataset(config)
+    table = dataset.table
+    labels = {
+        pool: torch.tensor(table["label"][table["split"].isin(pool)].to_numpy())
+        for pool in {tuple(method.pool) for method in methods}
+    }
     for method in methods:
         method.check(dataset.task)
-        _check_pool(method, config.data.evaluate)
-    return replace(dataset, table=dataset.table[dataset.table["split"].isin(needed)])
+        if method.pool:
+            method.check_pool(labels[tuple(method.pool)])
+        _refuse_leak(method, config.data.evaluate)
+    return replace(dataset, table=table[table["split"].isin(needed)])
 
 
 def in_shards(dataset: Dataset, config: Config) -> Dataset:
@@ -51,7 +59,7 @@ def in_shards(dataset: Dataset, config: Config) -> Dataset:
     )
 
 
-def _check_pool(method: Method, evaluated: str) -> None:
+def _refuse_leak(method: Method, evaluated: str) -> None:
     if evaluated in method.pool and method.uses & {"class", "attribute"}:
         name = method_name(method)
         raise UserError(

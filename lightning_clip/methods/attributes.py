@@ -8,6 +8,7 @@ from lightning_clip.methods.base import UNKNOWN, Pool
 from lightning_clip.methods.effects import SoftModel, linear_discriminant
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.sampling import random_rows
+from lightning_clip.methods.subspaces import orthonormal
 
 SAMPLE = 20_000  # rows that the directions are learnt from
 ROUNDS = 3
@@ -80,3 +81,11 @@ def _mixture(scores: Tensor, strata: Tensor, given: Tensor) -> Tensor:
         logits = points @ weight + bias + shares.log()[strata]
         guess = logits.softmax(1).where(blank, fixed)
     return guess.float()
+
+
+def attribute_span(prompts: Prompts) -> Tensor:
+    """[K, D] orthonormal directions in which the attributes' wordings differ."""
+    if not prompts.task.attributes:
+        return prompts.classes[:0]
+    texts = prompts.wordings.embeddings if prompts.task.attribute_wordings else prompts.attributes
+    return orthonormal(texts[1:] - texts[0])

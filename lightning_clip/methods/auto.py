@@ -31,6 +31,9 @@ Candidate = tuple[str, Method, Tensor]
 class Auto(BalancedSettings, Method):
     uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
 
+    def check_pool(self, labels: Tensor) -> None:
+        """Any will do, even an empty one."""
+
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self.chosen: Method
         self.worst_groups: dict[str, float] = {}  # each candidate's, cross-validated

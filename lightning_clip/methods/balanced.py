@@ -17,7 +17,6 @@ from lightning_clip.methods.attributes import completed_attributes
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
 from lightning_clip.methods.calibration import blend, equalising_offsets
 from lightning_clip.methods.effects import Effects, Moments
-from lightning_clip.methods.groups import need_labels
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.sampling import CHUNK, FOLDS, even_rows, stratified_folds
@@ -39,7 +38,6 @@ class HeldOut(NamedTuple):
 
 @dataclass
 class Balanced(BalancedSettings, Method):
-    name: ClassVar[str] = "balanced"
     uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
@@ -48,7 +46,7 @@ class Balanced(BalancedSettings, Method):
 
     def cross_fit(self, prompts: Prompts, pool: Pool) -> HeldOut:
         """Fit, and return the held-out predictions that come with it."""
-        need_labels(self.name, self, pool)
+        self.check_pool(pool.labels)
         has_label = pool.labels != UNKNOWN
         labelled = pool[has_label]
         labelled = replace(labelled, attributes=completed_attributes(prompts, labelled))

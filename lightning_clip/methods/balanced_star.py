@@ -9,5 +9,4 @@ from lightning_clip.methods.base import Input
 
 @dataclass
 class BalancedStar(Balanced):
-    name: ClassVar[str] = "balanced_star"
     uses: ClassVar[frozenset[Input]] = frozenset({"class"})

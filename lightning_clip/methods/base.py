@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
+from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.section import Split
+from lightning_clip.errors import UserError
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.task import Task
 
@@ -62,6 +64,25 @@ class Method(ABC):
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Raise `UserError` if the task lacks something. Runs before any model loads."""
+
+    def check_pool(self, labels: Tensor) -> None:
+        """Raise `UserError` if a pool with these classes [N] will not do. Also runs that early."""
+        if "class" not in self.uses:
+            return
+        self.need_images(len(labels))
+        if (labels == UNKNOWN).all():
+            raise UserError(
+                f"{method_name(self)} needs class labels, and no image in {' or '.join(self.pool)} "
+                "has one. Label some, or use label_free."
+            )
+
+    def need_images(self, count: int) -> None:
+        if not count:
+            name = method_name(self)
+            raise UserError(
+                f"{name} fits on {' and '.join(self.pool)}, where the data has no image. "
+                f"Move some there, or set settings.{name}.pool to another split that is not scored."
+            )
 
     @abstractmethod
     def fit(self, prompts: Prompts, pool: Pool) -> Self: ...

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.config.blip import BlipClipSettings
+from lightning_clip.config.method_settings import method_name
 from lightning_clip.console import log
 from lightning_clip.errors import some
+from lightning_clip.methods.attributes import attribute_span
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
-from lightning_clip.methods.groups import need_labels
-from lightning_clip.methods.label_free import _attribute_span
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.subspaces import without
 from sphere_knn import DensityIndex
@@ -28,17 +28,17 @@ MIN_WEIGHT = 1e-6  # so that neighbours that are all equally far still vote
 
 @dataclass
 class BlipClip(BlipClipSettings, Method):
-    name: ClassVar[str]
-
     @abstractmethod
     def queries(self, queries: Queries) -> Tensor:
         """[N, sets, D]: what is compared with each set of captions."""
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        need_labels(self.name, self, pool)
+        self.check_pool(pool.labels)
         seen = set(pool.labels.tolist())
         if unseen := [name for y, name in enumerate(prompts.task.classes) if y not in seen]:
-            log.warning(f"{self.name} has no image of {some(unseen)}, so it never predicts them.")
+            log.warning(
+                f"{method_name(self)} has no image of {some(unseen)}, so it never predicts them."
+            )
         return self.remember(prompts, pool[pool.labels != UNKNOWN])
 
     def remember(self, prompts: Prompts, pool: Pool) -> Self:
@@ -49,7 +49,7 @@ class BlipClip(BlipClipSettings, Method):
         self.sizes = [len(captions) for captions, _ in sets]
         self.captions, self.counts = map(torch.cat, zip(*sets, strict=True))  # [R, D], [R, C]
         # [K, D]; the attributes' words say which directions to ignore, so no label is needed.
-        self.spurious = _attribute_span(prompts) if self.vote == "balanced" else self.captions[:0]
+        self.spurious = attribute_span(prompts) if self.vote == "balanced" else self.captions[:0]
         vars(self).pop("_indices", None)
         return self
 
@@ -83,7 +83,6 @@ class BlipClip(BlipClipSettings, Method):
 class BlipClipImage(BlipClip):
     """Image to caption. Only the pool is captioned."""
 
-    name: ClassVar[str] = "blip_clip_image"
     uses: ClassVar[frozenset[Input]] = frozenset({"class", "captions"})
 
     def queries(self, queries: Queries) -> Tensor:
@@ -94,7 +93,6 @@ class BlipClipImage(BlipClip):
 class BlipClipCaption(BlipClip):
     """Caption to caption."""
 
-    name: ClassVar[str] = "blip_clip_caption"
     uses: ClassVar[frozenset[Input]] = frozenset({"class", "captions", "test captions"})
 
     def queries(self, queries: Queries) -> Tensor:

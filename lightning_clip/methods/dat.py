@@ -12,12 +12,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.methods import DatSettings
 from lightning_clip.console import log
 from lightning_clip.errors import UserError, some
 from lightning_clip.methods.base import Input, Method, Pool, Queries
 from lightning_clip.methods.group_prompts import group_cosines, group_embeddings
-from lightning_clip.methods.groups import group_names, need_labels, rows_by_group
+from lightning_clip.methods.groups import group_names, rows_by_group
 from lightning_clip.methods.herding import herd
 from lightning_clip.methods.prompts import Prompts
 from sphere_knn import DensityIndex, Neighbors
@@ -28,12 +29,11 @@ MIN_REFERENCES = 2  # a lone reference has no neighbour to take a density from
 
 @dataclass
 class Dat(DatSettings, Method):
-    name: ClassVar[str] = "dat"
     uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
     fixed: ClassVar[tuple[str, ...]] = ("pool",)  # settings that a variant cannot change
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        need_labels(self.name, self, pool)
+        self.check_pool(pool.labels)
         members = rows_by_group(prompts.task, pool.labels, self.pool_attributes(prompts, pool))
         self._check_sizes(group_names(prompts.task), members)
         return self.fit_groups(prompts, pool, members)
@@ -129,11 +129,13 @@ class Dat(DatSettings, Method):
         small = [name for name, r in zip(names, members, strict=True) if len(r) < MIN_REFERENCES]
         if len(small) == len(names):
             raise UserError(
-                f"{self.name} found no group with two labelled images in {' and '.join(self.pool)}"
+                f"{method_name(self)} found no group with two labelled images in {' and '.join(self.pool)}"
                 ". Fill in more labels and attributes, or use balanced, which works with few."
             )
         if small:
-            log.warning(f"{self.name} leaves out groups with under two images: {some(small)}.")
+            log.warning(
+                f"{method_name(self)} leaves out groups with under two images: {some(small)}."
+            )
 
 
 def _double(values: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from lightning_clip.methods.sampling import generator
 
 @dataclass
 class DatEnsemble(DatEnsembleSettings, Dat):
-    name: ClassVar[str] = "dat_ensemble"
     fixed: ClassVar[tuple[str, ...]] = ("pool", "sets")
 
     def choose(self, pool: Pool, rows: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from lightning_clip.task import Task
 
 @dataclass
 class DatStar(DatStarSettings, Dat):
-    name: ClassVar[str] = "dat_star"
     uses: ClassVar[frozenset[Input]] = frozenset({"class"})
     fixed: ClassVar[tuple[str, ...]] = ("pool", "wordings")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_clip.config.methods import DfrSettings
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Input, Pool
-from lightning_clip.methods.groups import group_accuracies, need_labels, rows_by_group
+from lightning_clip.methods.groups import group_accuracies, rows_by_group
 from lightning_clip.methods.linear_probe import Probe, classes_to_learn, coefficients_of
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.sampling import even_rows, stratified_folds
@@ -22,7 +22,7 @@ class Dfr(DfrSettings, Probe):
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         """Train gives the standardisation and val the fit; where one is missing, the other does."""
-        need_labels("dfr", self, pool)
+        self.check_pool(pool.labels)
         self.standardise_on(pool.embeddings if pool.is_val.all() else pool.embeddings[~pool.is_val])
         members = rows_by_group(prompts.task, pool.labels, pool.attributes)
         in_val = [rows[pool.is_val[rows]] for rows in members]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_clip.errors import UserError
-from lightning_clip.methods.base import UNKNOWN, Method, Pool
+from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.task import Task
 
 
@@ -40,21 +40,4 @@ def need_attributes(name: str, task: Task) -> None:
         raise UserError(
             f"{name} needs the values of the spurious attribute, and the task has none. "
             f"List them in task.attributes, or take {name} out of methods."
-        )
-
-
-def need_images(name: str, method: Method, pool: Pool) -> None:
-    if not len(pool):
-        raise UserError(
-            f"{name} fits on {' and '.join(method.pool)}, where the data has no image. "
-            f"Move some there, or set settings.{name}.pool to another split that is not scored."
-        )
-
-
-def need_labels(name: str, method: Method, pool: Pool) -> None:
-    need_images(name, method, pool)
-    if (pool.labels == UNKNOWN).all():
-        raise UserError(
-            f"{name} needs class labels, and no image in {' or '.join(method.pool)} has one. "
-            "Label some, or use label_free."
         )

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from lightning_clip.config.methods import LabelFreeSettings
-from lightning_clip.methods.attributes import SAMPLE, completed_attributes
+from lightning_clip.methods.attributes import SAMPLE, attribute_span, completed_attributes
 from lightning_clip.methods.base import Method, Pool, Queries
 from lightning_clip.methods.effects import SoftModel
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.sampling import CHUNK, FOLDS, random_rows, stratified_folds
-from lightning_clip.methods.subspaces import orthonormal, without
+from lightning_clip.methods.subspaces import without
 
 LOGIT_SCALE = 100  # CLIP's own
 MIN_LOGIT = -50  # keeps probabilities clear of float32's denormal range
@@ -70,7 +70,7 @@ class LabelFree(LabelFreeSettings, Method):
         """
         names, self.parents = _finest_names(prompts)  # [S, D], [S]
         self.class_count = len(prompts.task.classes)
-        spurious = _attribute_span(prompts)
+        spurious = attribute_span(prompts)
         self.weight = LOGIT_SCALE * without(names, spurious).T.contiguous()  # [D, S]
         self.bias = torch.zeros(len(names))
         if len(pool) < 2:
@@ -106,11 +106,3 @@ def _finest_names(prompts: Prompts) -> tuple[Tensor, Tensor]:
     if prompts.task.subclasses:
         return prompts.subclasses.embeddings, prompts.subclasses.parents
     return prompts.classes, torch.arange(len(prompts.classes))
-
-
-def _attribute_span(prompts: Prompts) -> Tensor:
-    """[K, D] orthonormal directions in which the attributes' wordings differ."""
-    if not prompts.task.attributes:
-        return prompts.classes[:0]
-    texts = prompts.wordings.embeddings if prompts.task.attribute_wordings else prompts.attributes
-    return orthonormal(texts[1:] - texts[0])

@@ -10,7 +10,6 @@ from torch import Tensor
 from lightning_clip.config.methods import LinearProbeSettings
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
-from lightning_clip.methods.groups import need_labels
 from lightning_clip.methods.prompts import Prompts
 
 NEVER = -1e4  # the logit of a class that has no labelled image
@@ -41,7 +40,7 @@ class LinearProbe(LinearProbeSettings, Probe):
     uses: ClassVar[frozenset[Input]] = frozenset({"class"})
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        need_labels("linear_probe", self, pool)
+        self.check_pool(pool.labels)
         pool = pool[pool.labels != UNKNOWN]
         seen = classes_to_learn("linear_probe", pool)
         self.standardise_on(pool.embeddings)

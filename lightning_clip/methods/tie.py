@@ -5,24 +5,27 @@ from typing import ClassVar, Self
 
 from torch import Tensor
 
+from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.methods import TrainPoolSettings
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
-from lightning_clip.methods.groups import need_attributes, need_images
+from lightning_clip.methods.groups import need_attributes
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.task import Task
 
 
 @dataclass
 class Tie(TrainPoolSettings, Method):
-    name: ClassVar[str] = "tie"
     uses: ClassVar[frozenset[Input]] = frozenset({"attribute", "test attribute"})
 
     def check(self, task: Task) -> None:
-        need_attributes(self.name, task)
+        need_attributes(method_name(self), task)
+
+    def check_pool(self, labels: Tensor) -> None:
+        self.need_images(len(labels))
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        need_images(self.name, self, pool)
+        self.check_pool(pool.labels)
         self.classes, self.attributes = prompts.classes, prompts.attributes  # [C, D], [M, D]
         attributes = self.attributes_of(pool)
         known = attributes != UNKNOWN

@@ -11,7 +11,6 @@ from lightning_clip.methods.tie import Tie
 
 @dataclass
 class TieStar(Tie):
-    name: ClassVar[str] = "tie_star"
     uses: ClassVar[frozenset[Input]] = frozenset()
 
     def attributes_of(self, images: Pool | Queries) -> Tensor:

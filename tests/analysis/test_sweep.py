@@ -11,7 +11,7 @@ from lightning_clip.analysis.sweep import sweep
 from lightning_clip.commands import sweep as command
 from lightning_clip.config.analysis import SweepConfig
 from lightning_clip.config.method_settings import make_method
-from lightning_clip.data.prepare import _check_pool
+from lightning_clip.data.prepare import _refuse_leak
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.dat import Dat
@@ -118,7 +118,7 @@ def test_val_may_be_both_scored_and_swept_as_a_pool(make_data, configure, monkey
 
     def encode(config, methods, splits):
         for method in methods:
-            _check_pool(method, config.data.evaluate)
+            _refuse_leak(method, config.data.evaluate)
         return data
 
     monkeypatch.setattr("lightning_clip.pipeline.encode", encode)

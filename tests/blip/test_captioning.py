@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from lightning_clip import captioning, pipeline
+from lightning_clip import pipeline
 from lightning_clip.captioning import auto
 from lightning_clip.classifier import Classifier
 from lightning_clip.config.load import dump_config
@@ -105,7 +105,7 @@ def test_two_devices_give_the_captions_of_one(configure):
 )
 def test_mistakes_are_one_line(configure, blip, message):
     with pytest.raises(UserError, match=message) as caught:
-        captioning.check(configure(blip=blip))
+        captions_of(configure(blip=blip))
     assert "\n" not in str(caught.value)
 
 

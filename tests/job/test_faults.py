@@ -189,3 +189,12 @@ def test_after_download_a_run_needs_no_server(cli, predict, tmp_path):
         assert "48 images" in fetched.out
         pd.testing.assert_frame_equal(predict(*remote), expected)
         assert "lightning_clip download" in cli(*PREDICT, *remote, "--cache_dir", "empty").error
+
+
+def test_a_pool_without_labels_stops_the_run_before_encoding(cli, pets, encoded):
+    pets.assign(label=pets.label.where(pets.split == "test")).to_csv(
+        "pets/metadata.csv", index=False
+    )
+    assert "balanced needs class labels" in cli(*PREDICT).error
+    assert not encoded
+    assert cli(*PREDICT, "--methods", "auto").error is None

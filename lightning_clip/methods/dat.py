@@ -129,8 +129,9 @@ class Dat(DatSettings, Method):
         small = [name for name, r in zip(names, members, strict=True) if len(r) < MIN_REFERENCES]
         if len(small) == len(names):
             raise UserError(
-                f"{method_name(self)} found no group with two labelled images in {' and '.join(self.pool)}"
-                ". Fill in more labels and attributes, or use balanced, which works with few."
+                f"{method_name(self)} found no group with two labelled images in "
+                f"{' and '.join(self.pool)}. Fill in more labels and attributes, or use balanced, "
+                "which works with few."
             )
         if small:
             log.warning(

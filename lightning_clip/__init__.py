@@ -1,7 +1,8 @@
 """Measure, explain and fix CLIP's zero-shot failures on rare groups, without fine-tuning."""
 
-from pkgutil import resolve_name
 from typing import Any
+
+from lightning_clip.importing import import_quickly
 
 # Imported on first use, so that the command line answers before torch loads.
 _HOMES = {
@@ -26,4 +27,4 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
+    return getattr(import_quickly(_HOMES[name]), name)

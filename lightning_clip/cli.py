@@ -8,12 +8,12 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import NoReturn
 
 from lightning_clip.arguments import parse
 from lightning_clip.console import log
 from lightning_clip.errors import UserError
+from lightning_clip.importing import import_quickly
 
 DEBUG = "LIGHTNING_CLIP_DEBUG"
 
@@ -47,11 +47,8 @@ def _set_up_terminal() -> None:
 
 
 def _import_command(command: str) -> Callable[..., None]:
-    # The libraries make a million lasting objects, which the collector would walk again and again.
-    gc.disable()
-    module = import_module(f"lightning_clip.commands.{command}")
-    gc.freeze()
-    gc.enable()
+    module = import_quickly(f"commands.{command}")
+    gc.freeze()  # what is imported stays, so the collector need never walk it
     if not os.environ.get(DEBUG):
         for library in ("", "lightning", "lightning.pytorch", "lightning.fabric"):
             logging.getLogger(library).setLevel(logging.ERROR)

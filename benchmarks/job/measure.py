@@ -3,8 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +13,14 @@ from lightning_clip.models import hardware
 
 RESULTS = Path(__file__).parent / "results"
 
+# A small process in between, since a child's peak memory starts at its parent's.
+STOPWATCH = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(status, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -24,17 +30,12 @@ class Cost:
 
 def measure(*command: object, folder: Path, fails: bool = False) -> Cost:
     """Run a command in `folder`, from start-up to exit."""
-    with tempfile.TemporaryFile() as output:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            list(map(str, command)), cwd=folder, stdout=output, stderr=output
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        if bool(status) != fails:
-            output.seek(0)
-            sys.exit(f"{command} ended with {status}:\n{output.read().decode()[-3000:]}")
-    return Cost(seconds, usage.ru_maxrss / 1024)
+    words = [sys.executable, "-S", "-c", STOPWATCH, *map(str, command)]
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=True)
+    status, seconds, peak_kb = map(float, done.stdout.split())
+    if bool(status) != fails:
+        sys.exit(f"{command} ended with {status:.0f}:\n{done.stderr[-3000:]}")
+    return Cost(seconds, peak_kb / 1024)
 
 
 def ours(*words: object, folder: Path, fails: bool = False) -> Cost:

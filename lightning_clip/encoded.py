@@ -1,6 +1,6 @@
 """A dataset after encoding, and the share of it that each method may see."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,8 @@ from lightning_clip.config.run import Config, Precision
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Queries
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.task import Task
+
+BATCH_SIZE = 8192
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,13 @@ class Encoded:
         )
 
     def queries(self, method: Method, split: str) -> Queries:
-        rows = self.rows([split])
+        return self._queries(method, self.rows([split]))
+
+    def batches(self, method: Method, split: str) -> Iterator[Queries]:
+        """`queries` in parts, so that the split's embeddings are never copied whole."""
+        return (self._queries(method, rows) for rows in self.rows([split]).split(BATCH_SIZE))
+
+    def _queries(self, method: Method, rows: Tensor) -> Queries:
         return Queries(
             embeddings=self.embeddings[rows],
             attributes=self.column("attribute", rows) if "test attribute" in method.uses else None,

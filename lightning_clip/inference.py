@@ -48,7 +48,7 @@ def classify_images(
     data = encode_images(config, images, classifier)
     if data is None:
         return None
-    scores = score(method, data.queries(method, SPLIT), single_device_trainer(config.trainer))
+    scores = score(method, data.batches(method, SPLIT), single_device_trainer(config.trainer))
     return pd.concat([data.table["key"], as_table(scores, classifier.classes)], axis=1)
 
 

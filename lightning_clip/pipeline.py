@@ -43,7 +43,7 @@ def predict(config: Config) -> Results | None:
     scores = {}
     for name, method in methods.items():
         method.fit(data.prompts, data.pool(method))
-        scores[name] = score(method, data.queries(method, split), trainer)
+        scores[name] = score(method, data.batches(method, split), trainer)
 
     run = Run(_resolved(config, data, methods), data, methods, scores)
     results = Results(run, evaluate(run), {name: Classifier.of(run, name) for name in methods})

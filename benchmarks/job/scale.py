@@ -35,7 +35,8 @@ from lightning_clip.models.ranks import single_device_trainer
 keys = [f"{row:032x}" for row in range(int(sys.argv[1]))]
 embeddings = torch.from_numpy(Cache(Path("million"), "embeddings", {}).read_vectors(keys))
 method = lightning_clip.Classifier.load("runs/run/classifiers/dat").method
-score(method, lightning_clip.Queries(embeddings), single_device_trainer(TrainerConfig()))
+batches = map(lightning_clip.Queries, embeddings.split(8192))
+score(method, batches, single_device_trainer(TrainerConfig()))
 """
 
 

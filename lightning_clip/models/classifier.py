@@ -1,6 +1,6 @@
 """A fitted method behind Lightning's predict loop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import torch
 from lightning import LightningModule, Trainer
@@ -9,8 +9,6 @@ from torch import Tensor
 
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Method, Queries
-
-BATCH_SIZE = 8192
 
 QueryBatch = Tensor | dict[str, Tensor]
 """Unit embeddings [B, D], or the fields of `Queries`."""
@@ -30,21 +28,17 @@ class ClassifierModule(LightningModule):
             self._on_device[device] = self.method.to(device)
         # Scores stay in float32 under a Trainer of any precision.
         with torch.autocast(device.type, enabled=False), _DtypeContextManager(torch.float32):
-            return self._on_device[device].score(Queries(**fields))
+            scores = self._on_device[device].score(Queries(**fields))
+        if scores.ndim != 2 or len(scores) != len(fields["embeddings"]) or scores.isnan().any():
+            name = type(self.method).__name__
+            raise UserError(f"{name}.score must return [N, C] scores without NaN.")
+        return scores
 
     def predict_step(self, batch: QueryBatch) -> Tensor:
         return self(batch)
 
 
-def score(method: Method, queries: Queries, trainer: Trainer) -> Tensor:
+def score(method: Method, batches: Iterable[Queries], trainer: Trainer) -> Tensor:
     """[N, C] on the CPU, computed on the trainer's device."""
-    scores = torch.cat(trainer.predict(ClassifierModule(method), _batches(queries)))  # type: ignore[arg-type]
-    if scores.ndim != 2 or len(scores) != len(queries.embeddings) or scores.isnan().any():
-        raise UserError(f"{type(method).__name__}.score must return [N, C] scores without NaN.")
-    return scores
-
-
-def _batches(queries: Queries) -> Iterator[QueryBatch]:
-    fields = {name: value for name, value in vars(queries).items() if value is not None}
-    for start in range(0, len(queries.embeddings), BATCH_SIZE):
-        yield {name: value[start : start + BATCH_SIZE] for name, value in fields.items()}
+    fields = ({k: v for k, v in vars(batch).items() if v is not None} for batch in batches)
+    return torch.cat(trainer.predict(ClassifierModule(method), fields))  # type: ignore[arg-type]

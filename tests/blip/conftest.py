@@ -29,12 +29,8 @@ CLIP = {
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
-    monkeypatch.setenv("WANDB_MODE", "disabled")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setenv("LIGHTNING_CLIP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
+def always_isolated(isolated):
+    """For every test in this folder."""
 
 
 @pytest.fixture(scope="session")

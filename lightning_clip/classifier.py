@@ -15,7 +15,7 @@ from lightning_clip.encoded import Run
 from lightning_clip.errors import UserError
 from lightning_clip.files import replacing
 from lightning_clip.methods.base import Method
-from lightning_clip.methods.storage import put_together, take_apart
+from lightning_clip.methods.parts.storage import put_together, take_apart
 
 VERSION = 1
 DESCRIPTION, TENSORS = "classifier.json", "tensors.safetensors"

@@ -25,8 +25,8 @@ from lightning_clip.data.load import load_dataset
 from lightning_clip.encoded import Encoded
 from lightning_clip.methods.base import UNKNOWN, Method, Pool
 from lightning_clip.methods.groups import group_accuracies
+from lightning_clip.methods.parts.sampling import even_rows, generator
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.sampling import even_rows, generator
 from lightning_clip.models.text import embedder
 
 NAMES = [name for name in CATALOG if not name.startswith("blip")]

@@ -19,8 +19,8 @@ from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Queries
 from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.dat_star import DatStar
+from lightning_clip.methods.parts.sampling import stratified_folds
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.sampling import stratified_folds
 
 Methods = dict[int, Any]  # unfitted methods, by their place in the grid
 

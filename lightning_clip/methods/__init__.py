@@ -1,1 +1,5 @@
-"""One file per method: tensors in, scores out. No Lightning and no I/O."""
+"""Tensors in, scores out: no Lightning and no I/O.
+
+`base` says what a method is, and `prompts` and `groups` give it the task as tensors. Every other
+file here holds the method that it is named after; `parts` holds their building blocks.
+"""

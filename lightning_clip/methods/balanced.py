@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from lightning_clip.config.methods import BalancedSettings
-from lightning_clip.methods.attributes import completed_attributes
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
-from lightning_clip.methods.calibration import blend, equalising_offsets
-from lightning_clip.methods.effects import Effects, Moments
 from lightning_clip.methods.label_free import LabelFree
+from lightning_clip.methods.parts.attributes import completed_attributes
+from lightning_clip.methods.parts.calibration import blend, equalising_offsets
+from lightning_clip.methods.parts.effects import Effects, Moments
+from lightning_clip.methods.parts.sampling import CHUNK, FOLDS, even_rows, stratified_folds
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.sampling import CHUNK, FOLDS, even_rows, stratified_folds
 
 SHRINKAGES = (3, 0.03, 0.15, 0.7, 15)  # the first wins a tie
 SUPPRESSION = 1

@@ -17,10 +17,10 @@ from lightning_clip.config.blip import BlipClipSettings
 from lightning_clip.config.method_settings import method_name
 from lightning_clip.console import log
 from lightning_clip.errors import some
-from lightning_clip.methods.attributes import attribute_span
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.parts.attributes import attribute_span
+from lightning_clip.methods.parts.subspaces import without
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.subspaces import without
 from sphere_knn import DensityIndex
 
 MIN_WEIGHT = 1e-6  # so that neighbours that are all equally far still vote

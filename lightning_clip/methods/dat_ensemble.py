@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_clip.config.methods import DatEnsembleSettings
 from lightning_clip.methods.base import Pool
 from lightning_clip.methods.dat import Dat
-from lightning_clip.methods.sampling import generator
+from lightning_clip.methods.parts.sampling import generator
 
 
 @dataclass

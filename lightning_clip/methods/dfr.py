@@ -12,8 +12,8 @@ from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Input, Pool
 from lightning_clip.methods.groups import group_accuracies, rows_by_group
 from lightning_clip.methods.linear_probe import Probe, classes_to_learn, coefficients_of
+from lightning_clip.methods.parts.sampling import even_rows, stratified_folds
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.sampling import even_rows, stratified_folds
 
 
 @dataclass

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from lightning_clip.config.methods import LabelFreeSettings
-from lightning_clip.methods.attributes import SAMPLE, attribute_span, completed_attributes
 from lightning_clip.methods.base import Method, Pool, Queries
-from lightning_clip.methods.effects import SoftModel
+from lightning_clip.methods.parts.attributes import SAMPLE, attribute_span, completed_attributes
+from lightning_clip.methods.parts.effects import SoftModel
+from lightning_clip.methods.parts.sampling import CHUNK, FOLDS, random_rows, stratified_folds
+from lightning_clip.methods.parts.subspaces import without
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.sampling import CHUNK, FOLDS, random_rows, stratified_folds
-from lightning_clip.methods.subspaces import without
 
 LOGIT_SCALE = 100  # CLIP's own
 MIN_LOGIT = -50  # keeps probabilities clear of float32's denormal range

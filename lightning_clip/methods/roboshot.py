@@ -9,8 +9,8 @@ from torch.nn.functional import normalize
 from lightning_clip.config.methods import Pairs, RoboShotSettings
 from lightning_clip.methods.base import Method, Pool, Queries
 from lightning_clip.methods.groups import need_attributes
+from lightning_clip.methods.parts.subspaces import orthonormal, without
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.subspaces import orthonormal, without
 from lightning_clip.task import Task
 
 

@@ -11,7 +11,7 @@ from lightning_clip.config.method_settings import checked_settings, make_method
 from lightning_clip.config.methods import CATALOG
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.storage import put_together, take_apart
+from lightning_clip.methods.parts.storage import put_together, take_apart
 
 NAMES = [name for name in CATALOG if not name.startswith("blip")]
 OURS = ["balanced", "balanced_star", "label_free", "auto"]

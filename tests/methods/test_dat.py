@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Queries
-from lightning_clip.methods.herding import herd
+from lightning_clip.methods.parts.herding import herd
 
 
 def log_map(mean, z):

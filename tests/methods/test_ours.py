@@ -8,13 +8,13 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.nn.functional import cross_entropy, one_hot
 from torch.testing import assert_close
 
-from lightning_clip.methods.attributes import completed_attributes
 from lightning_clip.methods.balanced import Balanced, _Problem
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.calibration import blend, equalising_offsets
-from lightning_clip.methods.effects import SoftModel, linear_discriminant
-from lightning_clip.methods.sampling import even_rows, stratified_folds
-from lightning_clip.methods.storage import take_apart
+from lightning_clip.methods.parts.attributes import completed_attributes
+from lightning_clip.methods.parts.calibration import blend, equalising_offsets
+from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
+from lightning_clip.methods.parts.sampling import even_rows, stratified_folds
+from lightning_clip.methods.parts.storage import take_apart
 
 THREE_BY_THREE = [[150, 12, 12], [12, 150, 12], [12, 12, 150]]
 

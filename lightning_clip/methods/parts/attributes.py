@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.methods.base import UNKNOWN, Pool
-from lightning_clip.methods.effects import SoftModel, linear_discriminant
+from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
+from lightning_clip.methods.parts.sampling import random_rows
+from lightning_clip.methods.parts.subspaces import orthonormal
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.sampling import random_rows
-from lightning_clip.methods.subspaces import orthonormal
 
 SAMPLE = 20_000  # rows that the directions are learnt from
 ROUNDS = 3

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 import torch
 
-from lightning_clip.analysis.groups import SUMMARY, Accuracies, Groups
+from lightning_clip.analysis.groups import Groups
 from lightning_clip.analysis.intervals import Estimate, Sample
 from lightning_clip.analysis.schema import SMALL, Json, number
-from lightning_clip.metrics import GroupAccuracy
+from lightning_clip.metrics import SUMMARY, Accuracies, GroupAccuracy
 
 
 class Part:

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_clip.analysis.groups import Groups, ratio
+from lightning_clip.analysis.groups import Groups
+from lightning_clip.metrics import ratio
 
 
 def margins(scores: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from torch import Tensor
 from lightning_clip.analysis.audit import audit
 from lightning_clip.analysis.breakdown import Score, Scorer
 from lightning_clip.analysis.detail import confusion, detail, margins
-from lightning_clip.analysis.groups import SUMMARY, Groups
+from lightning_clip.analysis.groups import Groups
 from lightning_clip.analysis.prompts import PromptProbe
 from lightning_clip.analysis.schema import FORMAT_VERSION, Json, number
 from lightning_clip.encoded import Run
 from lightning_clip.methods.base import Method
+from lightning_clip.metrics import SUMMARY
 
 
 def evaluate(run: Run) -> Json:

@@ -1,26 +1,16 @@
-"""Which group each image belongs to, and the accuracies that follow from counts alone."""
+"""Which group each image belongs to."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lightning_clip.metrics import Accuracies, Layout
 from lightning_clip.task import Task
 
 BLANK = "(blank)"
 """Stands for a missing attribute or audit value in a group's name."""
-
-SUMMARY = ("worst_group", "mean", "train_weighted_mean", "mean_of_groups")
-
-Over = Literal["groups", "attributes", "classes"]
-
-
-def ratio(numerator: ArrayLike, denominator: ArrayLike) -> np.ndarray:
-    """NaN where the denominator is 0."""
-    return np.asarray(numerator) / np.where(np.asarray(denominator) > 0, denominator, np.nan)
 
 
 def group_names(parts: Sequence[Sequence[str]]) -> list[str]:
@@ -28,68 +18,6 @@ def group_names(parts: Sequence[Sequence[str]]) -> list[str]:
     names = ["/".join(part) for part in parts]
     seen = Counter(names)
     return [name if seen[name] == 1 else f"{name} #{i}" for i, name in enumerate(names)]
-
-
-@dataclass(frozen=True)
-class Accuracies:
-    """An empty group, and any figure without images behind it, is NaN."""
-
-    groups: np.ndarray  # [G]
-    counts: np.ndarray  # [G]
-    worst_group: float
-    mean: float
-    train_weighted_mean: float
-    mean_of_groups: float
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How cells make up groups. A cell is a class and an attribute; attribute M is the blank."""
-
-    over: Over
-    group_of_cell: np.ndarray  # [C, M + 1]
-    ranked: np.ndarray  # [G], whether a group may be the worst
-
-    @classmethod
-    def of(cls, cell_counts: np.ndarray, worst_over: Over) -> Self:
-        """Images with a blank attribute form groups of their own, which are listed and not ranked.
-
-        A class that has no other images is ranked by them, so that it cannot hide.
-        """
-        cells = np.arange(cell_counts.size).reshape(cell_counts.shape)
-        label, attribute = np.divmod(cells, cell_counts.shape[1])
-        known = cell_counts[:, :-1]
-        if not known.any():
-            return cls("classes", label, cell_counts.sum(1) > 0)
-        if worst_over == "attributes":
-            return cls("attributes", attribute, np.append(known.sum(0) > 0, False))
-        ranked = cell_counts > 0
-        ranked[:, -1] &= ~known.any(1)
-        return cls("groups", cells, ranked.ravel())
-
-    def total(self, cells: np.ndarray) -> np.ndarray:
-        """[C, M + 1] -> [G]"""
-        return np.bincount(self.group_of_cell.ravel(), cells.ravel(), len(self.ranked))
-
-    def accuracies(
-        self, hits: np.ndarray, counts: np.ndarray, train_counts: ArrayLike | None
-    ) -> Accuracies:
-        """From hits and counts [C, M + 1], and the training set's counts [C, max(M, 1)]."""
-        weights = np.zeros(counts.shape)
-        if train_counts is not None:
-            train = np.asarray(train_counts).reshape(len(counts), -1)
-            weights[:, : train.shape[1]] = train
-        sizes = self.total(counts).astype(np.int64)
-        groups = ratio(self.total(hits), sizes)
-        ranked, weights = groups[self.ranked], self.total(weights)[self.ranked]
-        return Accuracies(
-            groups=groups,
-            counts=sizes,
-            worst_group=float(ranked.min()) if len(ranked) else np.nan,
-            mean=float(ratio(hits.sum(), counts.sum())),
-            train_weighted_mean=float(ratio(ranked @ weights, weights.sum())),
-            mean_of_groups=float(ratio(ranked.sum(), len(ranked))),
-        )
 
 
 class Groups:

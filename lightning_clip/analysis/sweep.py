@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_clip.analysis.groups import SUMMARY, Groups
+from lightning_clip.analysis.groups import Groups
 from lightning_clip.console import log, progress
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
@@ -21,6 +21,7 @@ from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.dat_star import DatStar
 from lightning_clip.methods.parts.sampling import stratified_folds
 from lightning_clip.methods.prompts import Prompts
+from lightning_clip.metrics import SUMMARY
 
 Methods = dict[int, Any]  # unfitted methods, by their place in the grid
 

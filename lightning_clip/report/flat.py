@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from lightning_clip.analysis.groups import SUMMARY
 from lightning_clip.analysis.schema import Json
+from lightning_clip.metrics import SUMMARY
 from lightning_clip.report.wording import labels_used, pool_used
 
 GROUPS_IN_SUMMARY = 32

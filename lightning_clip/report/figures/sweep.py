@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lightning_clip.analysis.groups import SUMMARY
 from lightning_clip.analysis.schema import number
 from lightning_clip.analysis.sweep import Sweep
 from lightning_clip.config.run import Config
 from lightning_clip.files import replacing
+from lightning_clip.metrics import SUMMARY
 from lightning_clip.report.figures.canvas import (
     BLUE,
     GREY,

@@ -7,13 +7,17 @@ import numpy as np
 import pandas as pd
 
 from lightning_clip.analysis.breakdown import Breakdown, Scorer
-from lightning_clip.analysis.groups import BLANK, group_names
+from lightning_clip.analysis.groups import BLANK
 from lightning_clip.analysis.schema import Json
 from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError, suggest
+from lightning_clip.methods.groups import join_names
 
 MAX_GROUPS = 2000
 BUILT_IN = ("key", "label", "attribute", "split", "unit")
+
+Axis = tuple[np.ndarray, list[str]]
+"""A column: each image's code [S], and the value that each code stands for."""
 
 
 def check_audit(config: Config, table: pd.DataFrame) -> None:
@@ -47,7 +51,7 @@ def audit(
     ]
 
 
-def _coded(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+def _coded(column: pd.Series) -> Axis:
     codes, values = pd.factorize(column.astype("string").fillna("").replace("", BLANK), sort=True)
     return codes, list(values)
 
@@ -61,9 +65,9 @@ def _crossings(own: list[str], further: list[str]) -> Iterator[tuple[str, ...]]:
         yield everything
 
 
-def _breakdown(
-    axes: list[tuple[np.ndarray, list[str]]], scorer: Scorer, correct: dict[str, np.ndarray]
-) -> Json:
+def _breakdown(axes: list[Axis], scorer: Scorer, correct: dict[str, np.ndarray]) -> Json:
+    # Number the combinations that occur, an axis at a time so that the numbers cannot overflow.
+    # `index` [S] is each image's group, and `first` [G] an image of each group.
     index = np.zeros_like(scorer.units)
     for codes, values in axes:
         _, first, index = np.unique(
@@ -71,7 +75,7 @@ def _breakdown(
         )
     if len(first) > MAX_GROUPS:
         return {"group_count": len(first), "groups": {}, "methods": {}}
-    names = group_names([[values[codes[row]] for codes, values in axes] for row in first])
+    names = join_names([values[codes[row]] for codes, values in axes] for row in first)
     breakdown = Breakdown(index, scorer.units, names, np.ones(len(names), dtype=bool))
     return {
         "group_count": len(names),

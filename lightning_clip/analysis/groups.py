@@ -1,23 +1,16 @@
 """Which group each image belongs to."""
 
-from collections import Counter
-from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lightning_clip.methods.groups import join_names
 from lightning_clip.metrics import Accuracies, Layout
 from lightning_clip.task import Task
 
 BLANK = "(blank)"
 """Stands for a missing attribute or audit value in a group's name."""
-
-
-def group_names(parts: Sequence[Sequence[str]]) -> list[str]:
-    """The parts joined by slashes. Names that would coincide are numbered."""
-    names = ["/".join(part) for part in parts]
-    seen = Counter(names)
-    return [name if seen[name] == 1 else f"{name} #{i}" for i, name in enumerate(names)]
 
 
 class Groups:
@@ -40,22 +33,17 @@ class Groups:
         self.index = self.layout.group_of_cell[self.labels, self.attributes]  # [S]
 
     @property
-    def parts(self) -> list[tuple[str, ...]]:
-        """[G]: each group's class and attribute, or the one of them that defines it."""
-        attributes = [*self.task.attributes, BLANK]
-        if self.layout.over == "groups":
-            return [(y, a) for y in self.task.classes for a in attributes]
-        return [(n,) for n in (self.task.classes if self.layout.over == "classes" else attributes)]
-
-    @property
     def names(self) -> list[str]:
-        return group_names(self.parts)
+        """[G]"""
+        classes, attributes = self.task.classes, [*self.task.attributes, BLANK]
+        axes = {"groups": [classes, attributes], "classes": [classes], "attributes": [attributes]}
+        return join_names(product(*axes[self.layout.over]))
 
     @property
     def listed(self) -> np.ndarray:
         """The groups worth showing: all but the empty ones of the blank attribute."""
         cells = self.cell_counts.copy()
-        cells[:, : max(self.shape[1] - 1, 1)] = 1
+        cells[:, : max(len(self.task.attributes), 1)] = 1  # shown even when empty
         return np.flatnonzero(self.layout.total(cells))
 
     def count_cells(self, classes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_clip.analysis.groups import group_names
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.dat import MIN_REFERENCES, Dat
-from lightning_clip.methods.groups import rows_by_group
+from lightning_clip.methods.groups import group_names, rows_by_group
 from lightning_clip.methods.prompts import Prompts
 
 MIN_IMAGES = 5
@@ -36,8 +35,7 @@ class Subject:
             data = replace(data, prompts=Prompts(task, data.prompts.embed))
         self.data, self.task = data, data.task
         self.width = max(len(self.task.attributes), 1)
-        parts = [(y, a) for y in self.task.classes for a in self.task.attributes]
-        self.names = group_names(parts or [(y,) for y in self.task.classes])
+        self.names = group_names(self.task)
         self.members = self._by_group(rows)  # [G][rows]
         self.predictions = (data.embeddings @ data.prompts.classes.T).argmax(1)  # [all rows]
 

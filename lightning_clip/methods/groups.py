@@ -1,5 +1,9 @@
 """Rows by (class, attribute) group, and the checks that several methods share."""
 
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -8,9 +12,16 @@ from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.task import Task
 
 
+def join_names(parts: Iterable[Sequence[str]]) -> list[str]:
+    """Each group's name: its parts, joined by slashes. Names that would coincide are numbered."""
+    names = ["/".join(part) for part in parts]
+    seen = Counter(names)
+    return [name if seen[name] == 1 else f"{name} #{i}" for i, name in enumerate(names)]
+
+
 def group_names(task: Task) -> list[str]:
     """[C * M], the attribute varying fastest. Without attributes, each class is one group."""
-    return [f"{y}/{a}" for y in task.classes for a in task.attributes] or list(task.classes)
+    return join_names(product(task.classes, task.attributes)) or list(task.classes)
 
 
 def rows_by_group(task: Task, labels: Tensor, attributes: Tensor) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_clip.errors import UserError
 from lightning_clip.importing import import_quickly
 
 # Imported on first use, so that the command line answers before torch loads.
@@ -14,17 +15,16 @@ _HOMES = {
     "Pool": "methods.base",
     "Prompts": "methods.prompts",
     "Queries": "methods.base",
-    "UserError": "errors",
     "classify": "api",
     "classify_embeddings": "api",
     "embed": "api",
     "fit": "api",
     "predict": "api",
 }
-__all__ = list(_HOMES)
+__all__ = ["UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_quickly(_HOMES[name]), name)
+    return getattr(import_quickly(f"{__name__}.{_HOMES[name]}"), name)

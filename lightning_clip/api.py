@@ -1,9 +1,7 @@
 """The Python API. Keyword options are those of a config file, nested in the same way."""
 
-import logging
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from lightning_clip import inference, pipeline
 from lightning_clip.classifier import Classifier
 from lightning_clip.config.load import load_config
 from lightning_clip.config.method_settings import make_method, method_name
+from lightning_clip.console import quiet_lightning
 from lightning_clip.data.arrays import dataset_of
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
@@ -33,17 +32,13 @@ Images = str | Path | Sequence[str | Path]
 @contextmanager
 def _as_guest() -> Iterator[None]:
     """Our Trainers must not print their notes, nor end the caller's process at Ctrl-C."""
-    with warnings.catch_warnings(), ExitStack() as undo:
-        warnings.filterwarnings("ignore", module=r"lightning\.")
-        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        try:
+    try:
+        with quiet_lightning():
             yield
-        except SystemExit as stop:
-            if isinstance(stop.__context__, KeyboardInterrupt):
-                raise stop.__context__ from None
-            raise
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise stop.__context__ from None
+        raise
 
 
 @_as_guest()

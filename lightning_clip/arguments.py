@@ -24,6 +24,7 @@ class Command:
     summary: str
     options: tuple[str, ...] = ()  # the config's sections and options that it takes as flags
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # for `add_argument`
+    runs_clip: bool = True  # the others need not wait for torch to load
 
 
 def _path(text: str, **more: Any) -> dict[str, Any]:
@@ -49,21 +50,25 @@ COMMANDS = {
             "runs": _path("output folders of predict, or folders that hold them", nargs="+"),
             "--output": _path("where the tables go", default=Path("runs/table")),
         },
+        runs_clip=False,
     ),
     "coverage": Command(
         "rank class terms by how well pretraining covers them",
         ("data", "task", "coverage", "output_dir", "cache_dir", "trainer"),
+        runs_clip=False,
     ),
     "pack": Command(
         "copy a dataset into WebDataset shards",
         ("data", "task", "cache_dir", "seed"),
         {"--output": _path("a new folder for the shards", required=True)},
+        runs_clip=False,
     ),
     "download": Command("fetch weights and data for an offline machine", (*FITTING, "coverage")),
     "cache": Command(
         "show the cache's size, or clear it",
         ("cache_dir",),
         {"--clear": {"help": "remove these parts, or all", "nargs": "*", "metavar": "PART"}},
+        runs_clip=False,
     ),
 }
 

@@ -8,10 +8,12 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from importlib import import_module
 from typing import NoReturn
 
-from lightning_clip.arguments import parse
-from lightning_clip.console import log
+from lightning_clip.arguments import COMMANDS, parse
+from lightning_clip.console import log, quiet_lightning
 from lightning_clip.errors import UserError
 from lightning_clip.importing import import_quickly
 
@@ -22,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     _set_up_terminal()
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
-        _import_command(command)(**arguments)
+        run = _import_command(command)
+        with nullcontext() if os.environ.get(DEBUG) else quiet_lightning():
+            run(**arguments)
     except Exception as error:
         is_expected = isinstance(error, UserError | OSError) or _is_out_of_memory(error)
         if os.environ.get(DEBUG) or not is_expected:
@@ -42,16 +46,15 @@ def _set_up_terminal() -> None:
     log.setLevel(logging.ERROR if _rank() else logging.INFO)
     if not os.environ.get(DEBUG):
         warnings.simplefilter("ignore")
+        logging.getLogger().setLevel(logging.ERROR)
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 
 
 def _import_command(command: str) -> Callable[..., None]:
-    module = import_quickly(f"commands.{command}")
+    load = import_quickly if COMMANDS[command].runs_clip else import_module
+    module = load(f"lightning_clip.commands.{command}")
     gc.freeze()  # what is imported stays, so the collector need never walk it
-    if not os.environ.get(DEBUG):
-        for library in ("", "lightning", "lightning.pytorch", "lightning.fabric"):
-            logging.getLogger(library).setLevel(logging.ERROR)
     return module.run
 
 

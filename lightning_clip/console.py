@@ -2,6 +2,9 @@
 
 import logging
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -22,3 +25,15 @@ def progress(description: str, total: int | None, unit: str = "image", **options
         disable=not log.isEnabledFor(logging.INFO),
         **options,
     )
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hold back Lightning's tips and warnings, which are about training. Import it first."""
+    with warnings.catch_warnings(), ExitStack() as undo:
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+            logger = logging.getLogger(name)
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

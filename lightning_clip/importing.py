@@ -1,16 +1,83 @@
-"""Importing the modules that bring in torch and Lightning."""
+"""Importing torch's ecosystem without the extras that it loads and a run never calls.
 
+Those extras take longer than all else in a short run. While we import the libraries, each gets a
+placeholder for its extras, which imports the real thing on first use. Other code gets the real one.
+"""
+
+import builtins
 import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from pkgutil import resolve_name
 from types import ModuleType
+from typing import Any
+
+EXTRAS = {
+    "lightning": {"torch._dynamo"},
+    "open_clip": {"timm", "timm.layers", "transformers", "transformers.modeling_outputs"},
+    "torchmetrics": {"scipy.signal", "transformers"},
+    "torchvision": {"torch._dynamo.utils"},
+}
 
 
 def import_quickly(name: str) -> ModuleType:
+    """Import a module that needs torch."""
+    with _collector_paused(), _extras_postponed():
+        return import_module(name)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
     """The libraries make a million lasting objects, which the collector would keep walking."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return import_module(f"lightning_clip.{name}")
+        yield
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def _extras_postponed() -> Iterator[None]:
+    from unittest.mock import patch
+
+    import torch
+
+    real_import = builtins.__import__
+
+    def postponing_import(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        importer = (globals or {}).get("__name__", "").partition(".")[0]
+        if level == 0 and name in EXTRAS.get(importer, ()) and name not in sys.modules:
+            return _Placeholder(name if fromlist else name.partition(".")[0])
+        return real_import(name, globals, locals, fromlist, level)
+
+    with (
+        patch.object(builtins, "__import__", postponing_import),
+        # Lightning applies this decorator as it loads. torch's own twin of it imports nothing yet.
+        patch.object(torch.compiler, "disable", torch._disable_dynamo),
+    ):
+        yield
+
+
+class _Placeholder:
+    """A module, class or function, by its dotted path."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __getattr__(self, name: str) -> "_Placeholder":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Placeholder(f"{self._path}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return resolve_name(self._path)(*args, **kwargs)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        is_imported = self._path.rpartition(".")[0] in sys.modules  # or there can be no instances
+        return is_imported and isinstance(instance, resolve_name(self._path))

@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from lightning_clip.config.run import ModelConfig
+from lightning_clip.importing import import_quickly
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,9 @@ class Backbone(ABC):
 
 
 def load_backbone(config: ModelConfig, cache_dir: Path) -> Backbone:
+    """Only the library that has the model is imported."""
     if config.name.startswith("transformers:"):
         from lightning_clip.models.transformers_backbone import TransformersBackbone
 
         return TransformersBackbone(config.name.removeprefix("transformers:"), cache_dir)
-    from lightning_clip.models.open_clip_backbone import OpenClipBackbone
-
-    return OpenClipBackbone(config, cache_dir)
+    return import_quickly(f"{__package__}.open_clip_backbone").OpenClipBackbone(config, cache_dir)

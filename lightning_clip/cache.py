@@ -1,13 +1,12 @@
 """Embeddings and captions by content hash, in small files that any process may add."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -67,54 +66,54 @@ class Cache:
 
     def missing(self, keys: Sequence[str]) -> np.ndarray:
         """[N], True for each key that has no intact entry."""
+        firsts = _first_positions(keys)
         absent = np.ones(len(keys), dtype=bool)
-        for positions, _ in self._find(keys):
+        for positions, _ in self._find(keys, firsts):
             absent[positions] = False
-        return absent
+        return absent[firsts]
 
     def read_vectors(self, keys: Sequence[str]) -> np.ndarray:
         """[N, D], float32."""
-        vectors = np.empty((0, 0), np.float32)
-        for positions, values in self._find_all(keys):
-            rows = values.flatten().to_numpy().reshape(len(positions), -1)
-            if not vectors.size:
-                vectors = np.empty((len(keys), rows.shape[1]), np.float32)
-            vectors[positions] = rows
-        return vectors
+        return self._read(keys, lambda values: values.flatten().to_numpy().reshape(len(values), -1))
 
     def read_texts(self, keys: Sequence[str]) -> list[str]:
-        texts = np.empty(len(keys), dtype=object)
-        for positions, values in self._find_all(keys):
-            texts[positions] = values.to_pylist()
-        return texts.tolist()
+        return self._read(keys, lambda values: values.to_numpy(zero_copy_only=False)).tolist()
 
-    def _find_all(self, keys: Sequence[str]) -> Iterator[tuple[np.ndarray, pa.Array]]:
-        found = 0
-        for positions, values in self._find(keys):
-            found += len(positions)
-            yield positions, values
-        if found < len(keys):
+    def _read(self, keys: Sequence[str], as_array: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+        firsts = _first_positions(keys)
+        is_repeat = firsts != np.arange(len(keys))
+        result, filled = np.empty((0, 0), np.float32), 0
+        for positions, values in self._find(keys, firsts):
+            rows = as_array(values)
+            if not filled:
+                result = np.empty((len(keys), *rows.shape[1:]), rows.dtype)
+            result[positions] = rows
+            filled += len(rows)
+        if filled + is_repeat.sum() < len(keys):
             raise UserError(f"{self.folder}: entries vanished during the run. Run it again.")
+        result[is_repeat] = result[firsts[is_repeat]]
+        return result
 
-    def _find(self, keys: Sequence[str]) -> Iterator[tuple[np.ndarray, pa.Array]]:
-        """For each file in turn: the positions in `keys` that it answers, and their values."""
-        wanted = pd.Index(np.asarray(keys, dtype=object), dtype=object)  # may repeat a key
-        pending = np.ones(len(wanted), dtype=bool)
+    def _find(
+        self, keys: Sequence[str], firsts: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, pa.Array]]:
+        """For each file in turn: where its keys first occur in `keys`, and their values."""
+        pending = {keys[position]: position for position in np.unique(firsts).tolist()}
         for path in sorted(self.folder.glob("*.parquet")):
-            if not pending.any():
+            if not pending:
                 return
             if (stored := read_entry(path, ["key"])) is None:
                 continue
-            positions, rows = _match(wanted, stored["key"].to_numpy())
-            new = pending[positions]
-            if new.any() and (stored := read_entry(path, ["value"])) is not None:
-                pending[positions] = False
-                yield positions[new], stored["value"].combine_chunks().take(rows[new])
+            rows: dict[str, int] = {}
+            for row, key in enumerate(stored["key"].to_pylist()):
+                if key in pending:
+                    rows.setdefault(key, row)
+            if rows and (stored := read_entry(path, ["value"])) is not None:
+                positions = np.array([pending.pop(key) for key in rows])
+                yield positions, stored["value"].combine_chunks().take(list(rows.values()))
 
 
-def _match(wanted: pd.Index, stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of a position in `wanted` and the first row of `stored` with the same key."""
-    first = pd.Series(stored, dtype=object).drop_duplicates()
-    positions = wanted.get_indexer_for(pd.Index(first))
-    positions = positions[positions >= 0]
-    return positions, first.index.to_numpy()[pd.Index(first).get_indexer(wanted[positions])]
+def _first_positions(keys: Sequence[str]) -> np.ndarray:
+    """[N]: where each key first occurs. Copies of one image share a key."""
+    seen: dict[str, int] = {}
+    return np.array([seen.setdefault(key, at) for at, key in enumerate(keys)], dtype=np.int64)

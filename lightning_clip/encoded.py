@@ -50,7 +50,7 @@ class Encoded:
 
     def column(self, name: str, rows: Tensor) -> Tensor:
         """label, attribute or unit."""
-        return torch.tensor(self.table[name].to_numpy())[rows]
+        return torch.from_numpy(self.table[name].to_numpy()[rows.numpy()])
 
     def pool(self, method: Method) -> Pool:
         """The method's splits, without the labels that it did not declare."""

@@ -1,8 +1,11 @@
 """Density-Aware Translation: a group's prompt counts for less where the group's images are sparse.
 
-`score` is `density`, `group_scores` and `class_scores` in turn. A sweep fits once, at its largest
-n, and takes a `variant` for each setting; one `neighbors` search serves every estimator and
-smaller k.
+For an image z, a class y, and M attributes a, with s the cosine to a prompt:
+
+    1. R[y, a]  = n of the group's images, picked by herding                     `choose`
+    2. D[y, a]  = mean of kdist(z) / kdist(o) over z's k nearest o in R[y, a]    `density`
+    3. t[y, a]  = s[y, a] / (D[y, a] + epsilon) ^ lambda                         `group_scores`
+    4. score[y] = max(max_a t[y, a], (sum_a t[y, a] + s[y]) / (M + 1))           `class_scores`
 """
 
 from dataclasses import dataclass, replace
@@ -47,66 +50,52 @@ class Dat(DatSettings, Method):
         self.keep(pool.embeddings, torch.cat(chosen))
         self.classes = prompts.classes  # [C, D]
         self.groups = group_embeddings(prompts)  # [C, M, D]
-        vars(self).pop("_index", None)
+        vars(self).pop("_index", None)  # an earlier fit's
         return self
 
-    def pool_attributes(self, prompts: Prompts, pool: Pool) -> Tensor:
-        return pool.attributes
+    def score(self, queries: Queries) -> Tensor:
+        embeddings = queries.embeddings
+        group_scores = self.group_scores(embeddings, self.density(embeddings))
+        scores = self.class_scores(embeddings, group_scores)
+        return scores.to(embeddings) if embeddings.is_mps else scores  # see `_double`
+
+    # The four steps.
 
     def choose(self, pool: Pool, rows: Tensor) -> Tensor:
         """Those of a group's rows that become its references."""
         return rows[herd(pool.embeddings[rows], self.n)]
 
-    def keep(self, embeddings: Tensor, chosen: Tensor) -> None:
-        self.bank = embeddings[chosen]  # [R, D], group after group
-
-    def variant(self, **settings: Any) -> Self:
-        """What fitting with other settings would give, for the same pool and no larger n."""
-        other = replace(self, **settings)
-        if other.n > self.n or any(getattr(other, key) != getattr(self, key) for key in self.fixed):
-            raise ValueError(f"A larger n, or another {' or '.join(self.fixed)}, needs a new fit.")
-        vars(other).update(self.state())
-        if (other.n, other.k, other.metric) == (self.n, self.k, self.metric):
-            other._index = self._index
-        return other
-
-    def score(self, queries: Queries) -> Tensor:
-        embeddings = queries.embeddings
-        scores = self.class_scores(
-            embeddings, self.group_scores(embeddings, self.density(embeddings))
-        )
-        return scores if scores.device == embeddings.device else scores.to(embeddings)
-
     def density(self, embeddings: Tensor) -> Tensor:
         """[N, C, M]; larger is sparser, and infinite for a group that is left out."""
         return self.by_group(self._index.score(embeddings, estimator=self.estimator))
-
-    def neighbors(self, embeddings: Tensor) -> Neighbors:
-        return self._index.neighbors(embeddings)
-
-    def density_of(self, neighbors: Neighbors) -> Tensor:
-        """`density`, from the `neighbors` of a variant with this n and metric and no smaller k."""
-        nearest = Neighbors(*(part[..., : self.k] for part in neighbors))
-        return self.by_group(self._index.score_neighbors(nearest, self.estimator))
-
-    def cosines(self, embeddings: Tensor) -> Tensor:
-        """[N, C, M], with the group prompts."""
-        return group_cosines(embeddings, self.groups)
 
     def group_scores(self, embeddings: Tensor, density: Tensor) -> Tensor:
         """[N, C, M], float64; minus infinity for a group that is left out."""
         cosines, density = _double(self.cosines(embeddings)), _double(density)
         factor = (density + EPSILON) ** self.lambda_
-        scores = torch.where(cosines < 0, cosines * factor, cosines / factor)  # sparser is lower
+        # Dividing would raise a negative cosine, and sparser must always mean lower.
+        scores = torch.where(cosines < 0, cosines * factor, cosines / factor)
         return scores.masked_fill(density.isinf(), -torch.inf)
 
     def class_scores(self, embeddings: Tensor, group_scores: Tensor) -> Tensor:
         """[N, C], float64 and finite."""
         best = group_scores.amax(2)
-        total = group_scores.nan_to_num(neginf=0).sum(2) + _double(embeddings @ self.classes.T)
-        average = total / (group_scores.shape[2] + 1)
+        total = group_scores.nan_to_num(neginf=0).sum(2)  # a group that is left out adds 0
+        average = (total + _double(embeddings @ self.classes.T)) / (group_scores.shape[2] + 1)
         scores = {"max": best, "average": average, "full": best.maximum(average)}
         return scores[self.aggregation].nan_to_num()
+
+    # What the steps read. `dat_star` and `dat_ensemble` override some of these.
+
+    def pool_attributes(self, prompts: Prompts, pool: Pool) -> Tensor:
+        return pool.attributes
+
+    def cosines(self, embeddings: Tensor) -> Tensor:
+        """[N, C, M], with the group prompts."""
+        return group_cosines(embeddings, self.groups)
+
+    def keep(self, embeddings: Tensor, chosen: Tensor) -> None:
+        self.bank = embeddings[chosen]  # [R, D], group after group
 
     def references(self) -> Tensor:
         return torch.cat(self.reference_sets())
@@ -120,13 +109,14 @@ class Dat(DatSettings, Method):
         return DensityIndex(self.reference_sets(), k=self.k, metric=self.metric)
 
     def by_group(self, scores: Tensor) -> Tensor:
-        """The index's scores, with the groups that are left out put back."""
+        """[N, reference sets] -> [N, C, M], with the groups that are left out put back."""
         density = scores.new_full((len(scores), len(self.sizes)), torch.inf)
         density[:, [group for group, size in enumerate(self.sizes) if size]] = scores
         return density.unflatten(1, self.groups.shape[:2])
 
     def _check_sizes(self, names: list[str], members: list[Tensor]) -> None:
-        small = [name for name, r in zip(names, members, strict=True) if len(r) < MIN_REFERENCES]
+        groups = zip(names, members, strict=True)
+        small = [name for name, rows in groups if len(rows) < MIN_REFERENCES]
         if len(small) == len(names):
             raise UserError(
                 f"{method_name(self)} found no group with two labelled images in "
@@ -138,7 +128,27 @@ class Dat(DatSettings, Method):
                 f"{method_name(self)} leaves out groups with under two images: {some(small)}."
             )
 
+    # For sweeps, which fit once at their largest n, and search once at their largest k.
+
+    def variant(self, **settings: Any) -> Self:
+        """What fitting with other settings would give, for the same pool and no larger n."""
+        other = replace(self, **settings)
+        if other.n > self.n or any(getattr(other, key) != getattr(self, key) for key in self.fixed):
+            raise ValueError(f"A larger n, or another {' or '.join(self.fixed)}, needs a new fit.")
+        vars(other).update(self.state())
+        if (other.n, other.k, other.metric) == (self.n, self.k, self.metric):
+            other._index = self._index
+        return other
+
+    def neighbors(self, embeddings: Tensor) -> Neighbors:
+        return self._index.neighbors(embeddings)
+
+    def density_of(self, neighbors: Neighbors) -> Tensor:
+        """`density`, from the `neighbors` of a variant with this n and metric and no smaller k."""
+        nearest = Neighbors(neighbors.distances[..., : self.k], neighbors.indices[..., : self.k])
+        return self.by_group(self._index.score_neighbors(nearest, self.estimator))
+
 
 def _double(values: Tensor) -> Tensor:
-    """A large power overflows float32, and Apple GPUs have no float64."""
+    """A large power overflows float32. Apple GPUs have no float64, so the CPU steps in."""
     return (values.cpu() if values.is_mps else values).double()

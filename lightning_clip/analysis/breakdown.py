@@ -14,7 +14,7 @@ from lightning_clip.metrics import SUMMARY, Accuracies, GroupAccuracy
 
 
 class Part:
-    """The images of some groups, as a `Sample`."""
+    """The images of the `chosen` groups [G], as a `Sample`. `index` [S] is each image's group."""
 
     def __init__(self, index: np.ndarray, units: np.ndarray, chosen: np.ndarray) -> None:
         self.rows = np.flatnonzero(chosen[index])
@@ -53,12 +53,14 @@ class Breakdown:
     def groups(self, correct: np.ndarray) -> dict[str, Json]:
         """Those that have images."""
         found = self.all.estimate(correct)
-        columns = (found.accuracy, found.sample.counts, found.lower(), found.upper())
+        lower, upper = found.lower(), found.upper()
         return {
-            self.names[g]: {"accuracy": accuracy, "count": int(count), "interval": [low, high]}
-            for g, (accuracy, count, low, high) in zip(
-                self.all.groups, np.column_stack(columns).tolist(), strict=True
-            )
+            self.names[group]: {
+                "accuracy": float(found.accuracy[i]),
+                "count": int(found.sample.counts[i]),
+                "interval": [float(lower[i]), float(upper[i])],
+            }
+            for i, group in enumerate(self.all.groups)
         }
 
     def worst(self, ranked: Estimate) -> Json:
@@ -73,9 +75,11 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class Score:
+    """One method's summary figures, and the estimates that pair it with another."""
+
     summary: Json
-    worst: Estimate
-    mean: Estimate
+    worst: Estimate  # of the ranked groups
+    mean: Estimate  # of all images as one group
 
     def minus(self, other: Self) -> Json:
         """Paired differences."""

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_clip.analysis.auroc import auroc
 from lightning_clip.analysis.groups import Groups
 from lightning_clip.metrics import ratio
 
@@ -45,16 +46,17 @@ def detail(
         "recall": ratio(hits, counts),
         "auroc": np.column_stack(areas),
     }
-    total = groups.layout.total
-    by_group = {k: ratio(total(np.nan_to_num(v)), total(~np.isnan(v))) for k, v in by_cell.items()}
-    return by_class, by_group
+    return by_class, {name: _mean_by_group(groups, cells) for name, cells in by_cell.items()}
+
+
+def _mean_by_group(groups: Groups, cells: np.ndarray) -> np.ndarray:
+    """[C, M + 1] -> [G], over the cells that are not NaN."""
+    return ratio(groups.layout.total(np.nan_to_num(cells)), groups.layout.total(~np.isnan(cells)))
 
 
 def _aurocs(margin: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """[C], each class against the rest, from the rank sum of its images; ties count half."""
+    """[C, S], [S] -> [C]: each class against the rest; NaN for a class without images."""
     areas = np.full(len(margin), np.nan)
     for label in np.unique(labels):
-        column, own = np.sort(margin[label]), margin[label][labels == label]
-        beaten = (column.searchsorted(own, "left") + column.searchsorted(own, "right")).sum() / 2
-        areas[label] = ratio(beaten - len(own) ** 2 / 2, len(own) * (len(column) - len(own)))
+        areas[label] = auroc(margin[label], labels == label)
     return areas

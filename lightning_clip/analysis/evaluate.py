@@ -104,11 +104,15 @@ def _paired(scores: dict[str, Score]) -> dict[str, dict[str, Json]]:
     versus: dict[str, dict[str, Json]] = {name: {} for name in scores}
     for a, b in combinations(scores, 2):
         versus[a][b] = scores[a].minus(scores[b])
-        versus[b][a] = {
-            key: [-value[1], -value[0]] if isinstance(value, list) else 0 - value
-            for key, value in versus[a][b].items()
-        }
+        versus[b][a] = {key: _negated(value) for key, value in versus[a][b].items()}
     return versus
+
+
+def _negated(value: float | list[float]) -> float | list[float]:
+    """Of a difference or of its interval."""
+    if isinstance(value, list):
+        return [-value[1], -value[0]]
+    return 0 - value  # and never -0.0
 
 
 def _tables(scorer: Scorer, predictions: np.ndarray, scores: Tensor) -> Json:

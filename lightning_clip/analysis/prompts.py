@@ -12,7 +12,7 @@ from lightning_clip.encoded import Encoded
 from lightning_clip.methods.prompts import Finer
 
 TOP = 5
-CHUNK = 8192
+CHUNK = 8192  # images scored at a time
 
 
 class PromptProbe:
@@ -62,23 +62,31 @@ class PromptProbe:
     def _finer(
         self, column: str, finer: Finer, parents: np.ndarray, parent_names: list[str]
     ) -> dict[str, Json | None]:
+        """`parents` [N] is each image's class or attribute, and `column` has its finer name."""
         top = self._top(finer.embeddings)
         found = {}
         if column in self.table:
-            names = _plain(pd.Series(finer.names)).to_numpy()
-            truth = _plain(self.table[column]).to_numpy()
-            # A parent without finer names stands for itself.
-            own = _plain(pd.Series([*parent_names, ""])).to_numpy()[parents]
-            truth = np.where((truth == "") & pd.Series(own).isin(names), own, truth)
-            codes, _ = pd.factorize(np.concatenate([names, truth]))
-            matches = codes[: len(names)][top] == codes[len(names) :, None]
-            unlisted = (truth != "") & (codes[len(names) :] > codes[: len(names)].max())
-            extra = {"unlisted": int((unlisted & (self.labels >= 0)).sum())}
-            for k in (1, TOP) if len(names) > TOP else (1,):
-                result = self._score(matches[:, :k].any(1), truth != "")
-                found[f"{column}_top{k}"] = result and result | extra
-        mapped = finer.parents.numpy()[top[:, 0]]
-        return found | {f"{column}_binarized": self._score(mapped == parents, parents >= 0)}
+            names = _plain(finer.names)
+            truth = _plain(self.table[column])
+            # A parent without finer names stands for itself. A blank, -1, takes the last entry.
+            parent = _plain([*parent_names, ""])[parents]
+            truth = np.where((truth == "") & pd.Series(parent).isin(names), parent, truth)
+            found = self._top_k(column, top, names, truth)
+        guess = finer.parents.numpy()[top[:, 0]]
+        return found | {f"{column}_binarized": self._score(guess == parents, parents >= 0)}
+
+    def _top_k(
+        self, column: str, top: np.ndarray, names: np.ndarray, truth: np.ndarray
+    ) -> dict[str, Json | None]:
+        """`top` [N, k] indexes `names`. `truth` [N] is a name, or "" where it is not known."""
+        known = truth != ""
+        matches = names[top] == truth[:, None]
+        unlisted = known & ~pd.Series(truth).isin(names) & (self.labels >= 0)
+        found = {}
+        for k in (1, TOP) if len(names) > TOP else (1,):
+            result = self._score(matches[:, :k].any(1), known)
+            found[f"{column}_top{k}"] = result and result | {"unlisted": int(unlisted.sum())}
+        return found
 
     def _top(self, prompts: Tensor) -> np.ndarray:
         """[N, up to TOP]: the nearest prompts; a tie for first place goes to the lowest index."""
@@ -99,6 +107,7 @@ class PromptProbe:
         return scorer.score(correct).summary | {"count": len(groups.scored)}
 
 
-def _plain(names: pd.Series) -> pd.Series:
+def _plain(names: list[str] | pd.Series) -> np.ndarray:
     """Without regard to case, and with underscores as spaces."""
-    return names.astype("string").fillna("").str.replace("_", " ").str.strip().str.lower()
+    texts = pd.Series(names).astype("string").fillna("")
+    return texts.str.replace("_", " ").str.strip().str.lower().to_numpy()

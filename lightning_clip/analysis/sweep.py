@@ -1,9 +1,9 @@
 """Scoring a grid of settings: chosen on val, and only reported on test."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from logging import LogRecord
 from typing import Any
 
@@ -13,17 +13,13 @@ import torch
 from torch import Tensor
 
 from lightning_clip.analysis.groups import Groups
+from lightning_clip.analysis.shared_fits import any_of, families, family_scores
 from lightning_clip.console import log, progress
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Queries
-from lightning_clip.methods.dat import Dat
-from lightning_clip.methods.dat_star import DatStar
 from lightning_clip.methods.parts.sampling import stratified_folds
-from lightning_clip.methods.prompts import Prompts
 from lightning_clip.metrics import SUMMARY
-
-Methods = dict[int, Any]  # unfitted methods, by their place in the grid
 
 
 @dataclass(frozen=True)
@@ -58,16 +54,8 @@ def sweep(
             "a label. Move some labelled images to val."
         )
     splits = [choice, "test"] if test and "test" in labelled else [choice]
-    correct = {split: np.zeros((len(methods), len(data.rows([split]))), bool) for split in splits}
+    correct = _correct(data, methods, splits, folds)
     held_out = [choice in method.pool for method in methods]
-    passes = sum(len(splits) - 1 + (folds if held else 1) for held in held_out)
-    with progress("Sweeping", passes, "pass", delay=2) as bar, _each_note_once():
-        for family in _grouped(dict(enumerate(methods)), _fit_key):
-            for split, part, pool, queries in _passes(data, family, splits, folds):
-                labels = data.column("label", data.rows([split]))[part]
-                for index, scores in _scores(family, data.prompts, pool, queries):
-                    correct[split][index, part.numpy()] = (scores.argmax(1) == labels).numpy()
-                    bar.update()
     tables = {split: _accuracies(data, split, correct[split]) for split in splits}
     summaries = [summary.add_prefix(f"{split}_") for split, (summary, _) in tables.items()]
     return Sweep(
@@ -79,6 +67,22 @@ def sweep(
         sizes={split: int(labelled[split]) for split in splits},
         folds=folds,
     )
+
+
+def _correct(
+    data: Encoded, methods: list[Method], splits: list[str], folds: int
+) -> dict[str, np.ndarray]:
+    """For each split, [methods, images]: whether the method gets the image right."""
+    correct = {split: np.zeros((len(methods), len(data.rows([split]))), bool) for split in splits}
+    passes = sum(folds if split in method.pool else 1 for method in methods for split in splits)
+    with progress("Sweeping", passes, "pass", delay=2) as bar, _each_note_once():
+        for family in families(methods):
+            for split, part, pool, queries in _passes(data, any_of(family), splits, folds):
+                labels = data.column("label", data.rows([split]))[part]
+                for index, scores in family_scores(family, data.prompts, pool, queries):
+                    correct[split][index, part.numpy()] = (scores.argmax(1) == labels).numpy()
+                    bar.update()
+    return correct
 
 
 @contextmanager
@@ -98,10 +102,9 @@ def _each_note_once() -> Iterator[None]:
 
 
 def _passes(
-    data: Encoded, family: Methods, splits: list[str], folds: int
+    data: Encoded, method: Method, splits: list[str], folds: int
 ) -> Iterator[tuple[str, Tensor, Pool, Queries]]:
     """A split, some of its rows, a pool that is apart from them, and their queries."""
-    method = next(iter(family.values()))
     pool, pool_rows = data.pool(method), data.rows(method.pool)
     for split in splits:
         rows, queries = data.rows([split]), data.queries(method, split)
@@ -120,6 +123,7 @@ def _passes(
 
 def _folds(data: Encoded, rows: Tensor, count: int) -> Tensor:
     labels, attributes, units = (data.column(name, rows) for name in ("label", "attribute", "unit"))
+    # Less UNKNOWN, a blank is 0: it is a stratum like any other.
     cells = (labels - UNKNOWN) * (len(data.task.attributes) + 1) + attributes - UNKNOWN
     return stratified_folds(cells, units, count, data.seed)
 
@@ -129,56 +133,6 @@ def _apart(table: pd.DataFrame, rows: Tensor, scored: Tensor) -> Tensor:
     identities = table.filter(["unit", "_digest"])
     taken = identities.iloc[scored.numpy()].to_dict("list")
     return torch.tensor(~identities.iloc[rows.numpy()].isin(taken).any(axis=1).to_numpy())
-
-
-def _shares_work(method: Method) -> bool:
-    return type(method) in (Dat, DatStar)  # a subclass may choose or score in its own way
-
-
-def _fit_key(method: Any) -> Hashable:
-    """Equal for the methods that one fit can serve."""
-    settings = method.settings()
-    if _shares_work(method):
-        for name in ("n", "k", "lambda_", "estimator", "metric", "aggregation"):
-            del settings[name]
-    return repr(settings)
-
-
-def _grouped(methods: Methods, key: Callable[[Any], Hashable]) -> Iterable[Methods]:
-    groups: dict[Hashable, Methods] = defaultdict(dict)
-    for index, method in methods.items():
-        groups[key(method)][index] = method
-    return groups.values()
-
-
-def _scores(
-    family: Methods, prompts: Prompts, pool: Pool, queries: Queries
-) -> Iterator[tuple[int, Tensor]]:
-    for index, method in family.items():
-        if _shares_work(method):
-            yield from _dat_scores(family, prompts, pool, queries.embeddings)
-            return
-        yield index, replace(method).fit(prompts, pool).score(queries)
-
-
-def _dat_scores(
-    family: Methods, prompts: Prompts, pool: Pool, images: Tensor
-) -> Iterator[tuple[int, Tensor]]:
-    """Each step is taken once for all the settings that do not change it."""
-    fitted = replace(max(family.values(), key=lambda dat: dat.n)).fit(prompts, pool)
-    for same_search in _grouped(family, lambda dat: (dat.n, dat.metric)):
-        widest = max(same_search.values(), key=lambda dat: dat.k)
-        neighbors = fitted.variant(**widest.settings()).neighbors(images)
-        for same_density in _grouped(same_search, lambda dat: (dat.k, dat.estimator)):
-            density = _variant(fitted, same_density).density_of(neighbors)
-            for same_lambda in _grouped(same_density, lambda dat: dat.lambda_):
-                group_scores = _variant(fitted, same_lambda).group_scores(images, density)
-                for index, dat in same_lambda.items():
-                    yield index, fitted.variant(**dat.settings()).class_scores(images, group_scores)
-
-
-def _variant(fitted: Dat, methods: Methods) -> Dat:
-    return fitted.variant(**next(iter(methods.values())).settings())
 
 
 def _accuracies(

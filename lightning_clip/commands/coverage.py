@@ -1,12 +1,18 @@
 """coverage: how well pretraining text covers the class names."""
 
 from collections.abc import Iterator
-from math import log
 from pathlib import Path
 
-from lightning_clip.analysis import coverage
-from lightning_clip.analysis.corpus import corpus_files, read_captions
-from lightning_clip.analysis.term_counts import count_terms
+from lightning_clip.analysis.coverage.corpus import corpus_files, read_captions
+from lightning_clip.analysis.coverage.measures import (
+    Measure,
+    card_measure,
+    corpus_measure,
+    language_model_measure,
+)
+from lightning_clip.analysis.coverage.ranking import coverage_table, rare_classes
+from lightning_clip.analysis.coverage.term_counts import count_terms
+from lightning_clip.analysis.coverage.terms import task_terms
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import load_dataset
 from lightning_clip.errors import UserError
@@ -17,15 +23,15 @@ def run(config: Config) -> None:
     folder = config.output_dir / "coverage"
     check_writable(folder, "output_dir")
     task = config.task if config.task.classes else load_dataset(config).task
-    terms = coverage.task_terms(task, config.coverage)
+    terms = task_terms(task, config.coverage)
     measures = list(_measures(config, list(terms.kinds)))
     if not measures:
         raise UserError(
             "There is nothing to measure by. Set coverage.corpus, coverage.card or "
             "coverage.language_model."
         )
-    table = coverage.coverage_table(terms, measures)
-    rare = coverage.rare_classes(terms, measures, config.coverage.rarer_by)
+    table = coverage_table(terms, measures)
+    rare = rare_classes(terms, measures, config.coverage.rarer_by)
 
     from lightning_clip.report.figures.coverage import print_coverage, write_coverage
 
@@ -33,12 +39,12 @@ def run(config: Config) -> None:
     print_coverage(table, measures, rare, folder)
 
 
-def _measures(config: Config, terms: list[str]) -> Iterator[coverage.Measure]:
+def _measures(config: Config, terms: list[str]) -> Iterator[Measure]:
     """Paths are checked first. The corpus is read last, so that no later fault wastes that work."""
     options = config.coverage
     files = corpus_files(options.corpus) if options.corpus else []
     if options.card:
-        yield coverage.card_measure(terms, options.card)
+        yield card_measure(terms, options.card)
     if files:
         next(read_captions(files, options.caption_field), None)  # finds a wrong column at once
     if options.language_model:
@@ -48,10 +54,9 @@ def _measures(config: Config, terms: list[str]) -> Iterator[coverage.Measure]:
         model = LanguageModel(options.language_model, device_type(config.trainer))
         found = model.log_probabilities(options.prefix, terms, options.batch_size)
         source = f"{Path(options.language_model).name}, after {options.prefix!r}"
-        log10 = {term: value / log(10) for term, value in zip(terms, found, strict=True)}
-        yield coverage.Measure("language_model", source, log10)
+        yield language_model_measure(terms, found, source)
     if files:
         counts, captions = count_terms(terms, read_captions(files, options.caption_field))
         if not captions:
             raise UserError(f"{options.corpus} holds no captions. Correct coverage.corpus.")
-        yield coverage.corpus_measure(terms, counts, captions)
+        yield corpus_measure(terms, counts, captions)

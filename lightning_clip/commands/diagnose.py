@@ -1,9 +1,9 @@
 """diagnose: figures that show why zero-shot fails."""
 
 from lightning_clip import pipeline
-from lightning_clip.analysis.diagnosis import diagnose, headline
-from lightning_clip.analysis.subject import Subject
-from lightning_clip.analysis.words import candidate_words
+from lightning_clip.analysis.diagnose.diagnosis import diagnose, headline
+from lightning_clip.analysis.diagnose.subject import Subject
+from lightning_clip.analysis.diagnose.words import candidate_words
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.files import check_writable

@@ -11,7 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_clip.analysis import corpus, coverage, term_counts
+from lightning_clip.analysis.coverage import corpus, term_counts
+from lightning_clip.analysis.coverage.measures import card_measure
+from lightning_clip.analysis.coverage.terms import task_terms
 from lightning_clip.commands import coverage as command
 from lightning_clip.errors import UserError
 
@@ -112,7 +114,7 @@ def test_a_cut_shard_or_a_wrong_field_is_no_silent_undercount(tmp_path):
 
 def test_waterbirds_has_the_papers_72_terms(configure):
     config = configure("waterbirds.yaml")
-    kinds = list(coverage.task_terms(config.task, config.coverage).kinds.values())
+    kinds = list(task_terms(config.task, config.coverage).kinds.values())
     assert (kinds.count("class"), kinds.count("subclass")) == (2, 70)
 
 
@@ -120,7 +122,7 @@ def test_waterbirds_has_the_papers_72_terms(configure):
 def test_a_bad_card_is_one_message(tmp_path, content):
     (tmp_path / "card.json").write_text(content)
     with pytest.raises(UserError, match="not a data card"):
-        coverage.card_measure(["a"], tmp_path / "card.json")
+        card_measure(["a"], tmp_path / "card.json")
 
 
 @pytest.fixture(scope="module")

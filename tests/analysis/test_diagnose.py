@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from lightning_clip.analysis.diagnosis import diagnose, headline
-from lightning_clip.analysis.rivalry import rivalry
-from lightning_clip.analysis.subject import Subject
-from lightning_clip.analysis.words import candidate_words, error_words
+from lightning_clip.analysis.diagnose.diagnosis import diagnose, headline
+from lightning_clip.analysis.diagnose.rivalry import rivalry
+from lightning_clip.analysis.diagnose.subject import Subject
+from lightning_clip.analysis.diagnose.words import candidate_words, error_words
 from lightning_clip.commands import diagnose as command
 from lightning_clip.config.analysis import DiagnoseConfig
 from lightning_clip.config.method_settings import make_method
@@ -90,13 +90,13 @@ def test_findings_describe_the_planted_shortcut(make_data):
 def test_with_one_split_no_image_is_scored_against_itself(make_data):
     subject = subject_of(make_data({"test": 20}))
     assert rivalry(subject).numbers["count"] == 10
-    assert not torch.isin(subject.held_out(2), torch.cat(subject.pool[1])).any()
+    assert not torch.isin(subject.held_out(2), torch.cat(subject.pool.members)).any()
 
 
 def test_groups_come_from_val_when_train_has_no_attributes(make_data, edited):
     data = make_data()
     blank = data.table["attribute"].mask(data.table["split"] == "train", -1)
-    assert subject_of(edited(data, attribute=blank)).pool[0] == "val"
+    assert subject_of(edited(data, attribute=blank)).pool.source == "val"
 
 
 def test_attributes_that_are_named_but_withheld_leave_the_classes(make_data, edited):

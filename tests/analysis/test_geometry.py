@@ -3,11 +3,9 @@ import pytest
 import torch
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression
-from sklearn.metrics import roc_auc_score
 from torch.nn.functional import normalize
 
-from lightning_clip.analysis import geometry
-from lightning_clip.analysis.words import auc
+from lightning_clip.analysis.diagnose import geometry
 
 
 def cloud(count, dim=12, seed=0):
@@ -69,9 +67,3 @@ def test_mahalanobis_follows_its_formula(count):
 
 def test_identical_images_give_finite_distances():
     assert geometry.mahalanobis(cloud(1).expand(4, -1), cloud(3, seed=1)).isfinite().all()
-
-
-def test_auc_matches_scikit_learn_with_ties():
-    random = np.random.default_rng(0)
-    values, marked = random.integers(5, size=(6, 40)), random.random(40) < 0.3
-    np.testing.assert_allclose(auc(values, marked), [roc_auc_score(marked, v) for v in values])

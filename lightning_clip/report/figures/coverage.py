@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from lightning_clip.analysis.coverage import Measure
+from lightning_clip.analysis.coverage.measures import Measure
 from lightning_clip.report.figures.canvas import (
     BLUE,
     GREY,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lightning_clip.analysis.finding import Finding
+from lightning_clip.analysis.diagnose.finding import Finding
 from lightning_clip.config.run import Config
 from lightning_clip.report.figures import errors, positions
 from lightning_clip.report.figures.canvas import remove_figure, save_figure

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_clip.analysis import geometry
-from lightning_clip.analysis.finding import Finding
-from lightning_clip.analysis.subject import Subject
-from lightning_clip.methods.dat import MIN_REFERENCES
+from lightning_clip.analysis.diagnose import geometry
+from lightning_clip.analysis.diagnose.finding import Finding
+from lightning_clip.analysis.diagnose.subject import Subject
 
 POINTS = 4000  # in one scatter plot, shared equally among the groups
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+MEDIAN = QUANTILES.index(0.5)
 SEPARATES = 0.25  # of the variance in the plane: two equal clouds 1.15 deviations apart
 
 
@@ -84,13 +84,13 @@ def distance_from_mean(subject: Subject) -> Finding:
     embeddings = subject.data.embeddings
     degrees = geometry.degrees_from(embeddings, embeddings[torch.cat(members)].mean(0))
     groups = [
-        subject.describe(group)
+        subject.summary(group)
         | {"degrees": degrees[subject.members[group]].quantile(torch.tensor(QUANTILES)).tolist()}
         for group in subject.accuracy
     ]
-    ranking = sorted(groups, key=lambda group: -group["degrees"][2])
+    ranking = sorted(groups, key=lambda group: -group["degrees"][MEDIAN])
     far, near, worst = (
-        f"{group['group']} ({group['degrees'][2]:.1f}°)"
+        f"{group['group']} ({group['degrees'][MEDIAN]:.1f}°)"
         for group in (ranking[0], ranking[-1], groups[0])
     )
     place = ranking.index(groups[0]) + 1
@@ -112,18 +112,17 @@ def distance_from_mean(subject: Subject) -> Finding:
 def mahalanobis(subject: Subject) -> Finding:
     source, members = subject.pool
     title = "Tangent-space Mahalanobis distance from groups to prompts"
-    order = dict.fromkeys([*subject.accuracy, *range(len(members))])
+    if not subject.described:
+        return Finding.not_drawn("mahalanobis", title, subject.why_not_described)
     prompts, texts = _prompts(subject)
+    worst_first = dict.fromkeys([*subject.accuracy, *subject.described])
     distances = {
         group: geometry.mahalanobis(subject.data.embeddings[members[group]], texts)
-        for group in order
-        if len(members[group]) >= MIN_REFERENCES
+        for group in worst_first
+        if group in subject.described
     }
-    if len({group // subject.width for group in distances}) < 2:
-        sentence = f"Not drawn: it needs two images in {source} from groups of two classes."
-        return Finding("mahalanobis", title, sentence, {})
     groups = [
-        subject.describe(group)
+        subject.summary(group)
         | {"pool": len(members[group]), "distances": row.tolist()}
         | {"prompts": _own_prompts(subject, group)}
         for group, row in distances.items()
@@ -140,9 +139,9 @@ def mahalanobis(subject: Subject) -> Finding:
 def _intruder(subject: Subject, distances: dict[int, Tensor]) -> str:
     """Whether another class's group is nearer to the worst group's class prompt than it is."""
     worst = next(iter(distances))
-    label = worst // subject.width
+    label = subject.label_of(worst)
     other = min(
-        (group for group in distances if group // subject.width != label),
+        (group for group in distances if subject.label_of(group) != label),
         key=lambda group: float(distances[group][label]),
     )
     own, theirs = distances[worst][label], distances[other][label]
@@ -152,7 +151,7 @@ def _intruder(subject: Subject, distances: dict[int, Tensor]) -> str:
             f"{prompt} is nearer to {names[worst]} ({own:.1f}) than to any group of another class "
             f"({names[other]}: {theirs:.1f}), so its position does not explain that group's errors."
         )
-    sizes = [len(subject.pool[1][group]) for group in (worst, other)]
+    sizes = [len(subject.pool.members[group]) for group in (worst, other)]
     caveat = (
         f" Few images also lengthen distances, and the two have {sizes[1]:,} and {sizes[0]:,}."
         if 2 * sizes[0] < sizes[1]
@@ -177,7 +176,7 @@ def _prompts(subject: Subject) -> tuple[list[dict[str, str]], Tensor]:
 
 def _own_prompts(subject: Subject, group: int) -> list[int]:
     """Where `_prompts` lists those that are true of a group."""
-    label, attribute = divmod(group, subject.width)
+    label, attribute = subject.label_of(group), subject.attribute_of(group)
     classes, attributes = len(subject.task.classes), len(subject.task.attributes)
     return [label, classes + attribute, classes + attributes + group] if attributes else [label]
 
@@ -191,5 +190,5 @@ def _clouds(subject: Subject, plane: Tensor) -> list[dict[str, Any]]:
         rows = subject.members[group]
         shown = rows[torch.randperm(len(rows), generator=generator)[:limit]]
         points = plane[shown].double().round(decimals=5).tolist()
-        clouds.append(subject.describe(group) | {"points": points})
+        clouds.append(subject.summary(group) | {"points": points})
     return clouds

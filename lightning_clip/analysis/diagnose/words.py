@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import rankdata
 from torch import Tensor
 
-from lightning_clip.analysis.finding import Finding, joined, listed
+from lightning_clip.analysis.auroc import auroc
+from lightning_clip.analysis.diagnose.finding import Finding, joined, listed
 from lightning_clip.config.analysis import DiagnoseConfig
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
@@ -20,6 +20,7 @@ MAX_WORDS = 5000
 MIN_SIDE = 3  # errors, and images without one, that a class needs
 FALSE_ALARMS = 0.05  # the chance that any word of any class is called clear by luck
 CLASSES_NAMED = 3
+CHUNK = 256  # words whose cosines are held at a time
 TITLE = "Words that go with the errors"
 
 
@@ -36,12 +37,6 @@ def candidate_words(config: DiagnoseConfig) -> list[str]:
     return words
 
 
-def auc(values: np.ndarray, marked: np.ndarray) -> np.ndarray:
-    """[W, N], [N] -> [W]: the chance that a marked image has a higher value than another."""
-    ranks = np.array([rankdata(row)[marked].mean() for row in values])
-    return (ranks - (marked.sum() + 1) / 2) / (~marked).sum()
-
-
 def error_words(data: Encoded, words: list[str], templates: list[str]) -> Finding:
     """Users act on this ranking, so it leaves the test split alone unless that gives none."""
     texts = data.prompts.merged([[t.replace("{word}", word) for t in templates] for word in words])
@@ -53,8 +48,8 @@ def error_words(data: Encoded, words: list[str], templates: list[str]) -> Findin
             present = set(data.table["split"].iloc[rows.numpy()])
             numbers["splits"] = [split for split in splits if split in present]
             return Finding("words", TITLE, _sentence(numbers), numbers)
-    sentence = f"Not drawn: no class has {MIN_SIDE} zero-shot errors and {MIN_SIDE} right answers."
-    return Finding("words", TITLE, sentence, {})
+    reason = f"no class has {MIN_SIDE} zero-shot errors and {MIN_SIDE} right answers"
+    return Finding.not_drawn("words", TITLE, reason)
 
 
 def _read_words(path: Path) -> list[str]:
@@ -79,8 +74,10 @@ class _Ranking:
         """The AUC tells a word from chance. It cannot order them: a strong cue gives many a 1."""
         threshold = 0.5 + ndtri(1 - FALSE_ALARMS / tests) * np.sqrt(self.variance)  # Bonferroni
         clear = self.aucs > threshold
-        columns = zip(words, self.gaps.tolist(), self.aucs.tolist(), clear.tolist(), strict=True)
-        rows = [dict(zip(("word", "gap", "auc", "clear"), row, strict=True)) for row in columns]
+        rows: list[dict[str, Any]] = [
+            {"word": word, "gap": float(gap), "auc": float(auc), "clear": bool(is_clear)}
+            for word, gap, auc, is_clear in zip(words, self.gaps, self.aucs, clear, strict=True)
+        ]
         return {
             "class": self.name,
             "count": len(self.wrong),
@@ -101,9 +98,8 @@ def _rank_classes(data: Encoded, rows: Tensor, words: list[str], texts: Tensor) 
         wrong = ((images @ data.prompts.classes.T).argmax(1) != label).numpy()
         if min(wrong.sum(), (~wrong).sum()) >= MIN_SIDE:
             gaps = (texts @ (images[wrong].mean(0) - images[~wrong].mean(0))).numpy()
-            aucs = np.concatenate(
-                [auc((part @ images.T).numpy(), wrong) for part in texts.split(256)]
-            )
+            cosines = (row for part in texts.split(CHUNK) for row in (part @ images.T).numpy())
+            aucs = np.array([auroc(row, wrong) for row in cosines])
             variance = _null_variance(wrong, data.column("unit", own).numpy())
             rankings.append(_Ranking(name, wrong, gaps, aucs, variance))
             entry = rankings[-1].describe(words, tests)
@@ -121,6 +117,7 @@ def _null_variance(wrong: np.ndarray, units: np.ndarray) -> float:
 
 
 def _cost(cosines: Tensor, wrong: np.ndarray) -> dict[str, float]:
+    """The accuracy on the fifth of the images that is nearest to a word, and on the rest."""
     order = cosines.argsort(descending=True).numpy()
     nearest, rest = np.split(~wrong[order], [len(order) // 5])
     return {"accuracy_nearest_fifth": float(nearest.mean()), "accuracy_rest": float(rest.mean())}

@@ -1,7 +1,7 @@
 """One result of `diagnose`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -10,6 +10,10 @@ class Finding:
     title: str
     sentence: str  # how to read the figure, computed from the data
     numbers: dict[str, Any]  # JSON values: all that the figure shows. Empty if there is no figure.
+
+    @classmethod
+    def not_drawn(cls, name: str, title: str, reason: str) -> Self:
+        return cls(name, title, f"Not drawn: {reason}.", {})
 
 
 def joined(words: list[str]) -> str:

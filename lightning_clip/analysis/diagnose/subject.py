@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,13 @@ from lightning_clip.methods.prompts import Prompts
 
 MIN_IMAGES = 5
 """A smaller group has no distribution to draw, and is called the worst only if all are as small."""
+
+
+class GroupedPool(NamedTuple):
+    """The images that describe each group."""
+
+    source: str  # where they come from, in words
+    members: list[Tensor]  # [G][rows]
 
 
 class Subject:
@@ -34,7 +41,7 @@ class Subject:
             task = data.task.replace(attributes=[])
             data = replace(data, prompts=Prompts(task, data.prompts.embed))
         self.data, self.task = data, data.task
-        self.width = max(len(self.task.attributes), 1)
+        self._width = max(len(self.task.attributes), 1)  # groups in each class
         self.names = group_names(self.task)
         self.members = self._by_group(rows)  # [G][rows]
         self.predictions = (data.embeddings @ data.prompts.classes.T).argmax(1)  # [all rows]
@@ -43,7 +50,7 @@ class Subject:
     def accuracy(self) -> dict[int, float]:
         """Zero-shot, for the groups that have images, the worst first."""
         found = {
-            group: float((self.predictions[rows] == group // self.width).double().mean())
+            group: float((self.predictions[rows] == self.label_of(group)).double().mean())
             for group, rows in enumerate(self.members)
             if len(rows)
         }
@@ -59,25 +66,45 @@ class Subject:
         return next(iter(self.accuracy))
 
     @cached_property
-    def pool(self) -> tuple[str, list[Tensor]]:
-        """Where the images that describe each group come from, and their rows [G][rows]."""
+    def pool(self) -> GroupedPool:
+        """DAT's pool; failing that, val; failing that, half of the evaluated images."""
         for splits in (self.dat.pool, ("val",)):
             others = [split for split in splits if split != self.split]
             members = self._by_group(self.data.rows(others))
             if max(map(len, members)) >= MIN_REFERENCES:
-                return " and ".join(others), members
-        units = [self.data.column("unit", rows) for rows in self.members]
-        halves = [torch.isin(unit, unit.unique()[::2]) for unit in units]
-        return f"half of {self.split}", [r[h] for r, h in zip(self.members, halves, strict=True)]
+                return GroupedPool(" and ".join(others), members)
+        return GroupedPool(f"half of {self.split}", [self._half(rows) for rows in self.members])
+
+    @cached_property
+    def described(self) -> list[int]:
+        """The groups with enough images in the pool. Empty unless they span two classes."""
+        sizes = map(len, self.pool.members)
+        groups = [group for group, size in enumerate(sizes) if size >= MIN_REFERENCES]
+        return groups if len({self.label_of(group) for group in groups}) > 1 else []
+
+    @property
+    def why_not_described(self) -> str:
+        return f"it needs two images in {self.pool.source} from groups of two classes"
+
+    def label_of(self, group: int) -> int:
+        return group // self._width
+
+    def attribute_of(self, group: int) -> int:
+        return group % self._width
 
     def held_out(self, group: int) -> Tensor:
         """A group's evaluated rows that are not in the pool."""
         rows = self.members[group]
-        return rows[~torch.isin(rows, self.pool[1][group])]
+        return rows[~torch.isin(rows, self.pool.members[group])]
 
-    def describe(self, group: int) -> dict[str, Any]:
+    def summary(self, group: int) -> dict[str, Any]:
         count = len(self.members[group])
         return {"group": self.names[group], "count": count, "accuracy": self.accuracy.get(group)}
+
+    def _half(self, rows: Tensor) -> Tensor:
+        """The rows of every second unit."""
+        units = self.data.column("unit", rows)
+        return rows[torch.isin(units, units.unique()[::2])]
 
     def _by_group(self, rows: Tensor) -> list[Tensor]:
         labels, attributes = self.data.column("label", rows), self.data.column("attribute", rows)

@@ -1,10 +1,10 @@
 """All findings of `diagnose`, the most useful first."""
 
-from lightning_clip.analysis import positions
-from lightning_clip.analysis.finding import Finding
-from lightning_clip.analysis.rivalry import rivalry
-from lightning_clip.analysis.subject import MIN_IMAGES, Subject
-from lightning_clip.analysis.words import error_words
+from lightning_clip.analysis.diagnose import positions
+from lightning_clip.analysis.diagnose.finding import Finding
+from lightning_clip.analysis.diagnose.rivalry import rivalry
+from lightning_clip.analysis.diagnose.subject import MIN_IMAGES, Subject
+from lightning_clip.analysis.diagnose.words import error_words
 
 
 def diagnose(subject: Subject, words: list[str], templates: list[str]) -> list[Finding]:

@@ -1,0 +1,1 @@
+"""How well pretraining text covers the names of the classes and of their subclasses."""

@@ -1,0 +1,1 @@
+"""The findings of `diagnose`. Start at `diagnosis`."""

@@ -1,0 +1,127 @@
+"""Reading the results that runs of `predict` left on disk."""
+
+import glob
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+from urllib.parse import urlsplit
+
+import pandas as pd
+import yaml
+
+from lightning_clip.analysis.schema import FORMAT_VERSION, labels_used, pool_used
+from lightning_clip.console import log
+from lightning_clip.data.locations import is_shard, is_url
+from lightning_clip.errors import UserError
+
+FIGURES = ("worst_group", "mean", "gap", "train_weighted_mean", "mean_of_groups")
+NO_EFFECT = ("batch_size", "num_workers")  # options of `data` that change no result
+
+
+@dataclass(frozen=True)
+class Result:
+    """One method in one run."""
+
+    folder: Path
+    dataset: str
+    data: str  # all that defines the task and its images, but for the seed
+    model: str
+    weights: str  # all that defines the embeddings
+    method: str
+    settings: dict[str, Any]
+    labels: str
+    pool: str
+    seed: int
+    sampled: bool
+    images: int
+    figures: dict[str, float | None]
+
+
+def read_results(paths: Iterable[Path]) -> list[Result]:
+    """From output folders of predict, or folders above them."""
+    return [result for folder in _run_folders(paths) for result in _read(folder)]
+
+
+def scored_images(folder: Path) -> frozenset[str]:
+    try:
+        return frozenset(pd.read_parquet(folder / "predictions.parquet", columns=["key"])["key"])
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read {folder / 'predictions.parquet'}, which shows what the seed varies. "
+            "Run predict again, or leave the folder out."
+        ) from error
+
+
+def canonical(value: Any) -> str:
+    """Equal for equal JSON values, and hashable."""
+    return json.dumps(value, sort_keys=True)
+
+
+def _run_folders(paths: Iterable[Path]) -> list[Path]:
+    folders = []
+    for path in paths:
+        found = [path] if path.name == "metrics.json" else _metrics_under(path)
+        if not (found := [file.resolve().parent for file in found if file.is_file()]):
+            raise UserError(f"{path} holds no metrics.json. Give the output folders of predict.")
+        folders += found
+    return list(dict.fromkeys(folders))
+
+
+def _metrics_under(folder: Path) -> list[Path]:
+    """Without hidden folders, where a run that was killed may have left half of its files."""
+    names = glob.glob("**/metrics.json", root_dir=folder, recursive=True)  # noqa: PTH207
+    return [folder / name for name in sorted(names)]
+
+
+def _read(folder: Path) -> list[Result]:
+    try:
+        metrics = json.loads((folder / "metrics.json").read_bytes())
+        config = yaml.safe_load((folder / "config.yaml").read_bytes())
+        if metrics["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format is {metrics['format_version']}, not {FORMAT_VERSION}")
+        if not metrics["samples"]["scored"]:
+            log.warning("%s is left out: it has no labelled images.", folder)
+            return []
+        return list(_results(folder, metrics, config))
+    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise UserError(
+            f"{folder} is not a whole run: {cause}. Run predict again, or leave the folder out."
+        ) from error
+
+
+def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> Iterator[Result]:
+    data = {name: value for name, value in config["data"].items() if name not in NO_EFFECT}
+    dataset = _last_part(data["root"] or data["dataset"] or data["metadata"])
+    model = _last_part(config["model"]["name"])
+    if ":" not in config["model"]["name"]:
+        model += f" ({_last_part(config['model']['pretrained'])})"
+    for name, method in metrics["methods"].items():
+        settings = config["settings"].get(name, {})
+        if "captions" in method["uses"]:
+            settings = settings | {f"blip.{key}": value for key, value in config["blip"].items()}
+        yield Result(
+            folder=folder,
+            dataset=dataset if metrics["split"] == "test" else f"{dataset}, {metrics['split']}",
+            data=canonical([data, config["task"]]),
+            model=model,
+            weights=canonical([config["model"], config["trainer"]["precision"]]),
+            method=name,
+            settings=settings,
+            labels=labels_used(method),
+            pool=pool_used(method),
+            seed=config["seed"],
+            sampled=data["max_per_group"] is not None,
+            images=metrics["samples"]["scored"],
+            figures={figure: method[figure] for figure in FIGURES},
+        )
+
+
+def _last_part(location: str) -> str:
+    """A table is made to be shared: no folders, logins or tokens."""
+    parts = PurePath(urlsplit(location).path if is_url(location) else location).parts
+    names = [part for part in parts if not (is_shard(part) or re.fullmatch(r"\*+|\{.*\}", part))]
+    return names[-1] if names else "data"

@@ -10,7 +10,7 @@ from lightning_clip.config.load import dump_config
 from lightning_clip.encoded import Run
 from lightning_clip.errors import UserError
 from lightning_clip.files import PARTIAL, check_writable
-from lightning_clip.report.results import write_results
+from lightning_clip.report.predict.files import write_results
 
 HEADER = "# The resolved config of a lightning_clip run. Pass it to --config to repeat the run.\n"
 

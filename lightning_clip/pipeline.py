@@ -19,6 +19,7 @@ from lightning_clip.models.classifier import score
 from lightning_clip.models.ranks import single_device_trainer
 from lightning_clip.outputs import check_output_dir, save_run
 from lightning_clip.report import tracking
+from lightning_clip.report.predict.tracking import log_run
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def predict(config: Config) -> Results | None:
     run = Run(_resolved(config, data, methods), data, methods, scores)
     results = Results(run, evaluate(run), {name: Classifier.of(run, name) for name in methods})
     save_run(run, results.metrics, results.classifiers)
-    tracking.log_run(run, results.metrics)
+    log_run(run, results.metrics)
     return results
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lightning_clip.analysis.collect import collect
 from lightning_clip.console import log
-from lightning_clip.report.figures.paper_table import write_tables
+from lightning_clip.report.collect import write_tables
 
 
 def run(runs: list[Path], output: Path) -> None:

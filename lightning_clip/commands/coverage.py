@@ -17,6 +17,8 @@ from lightning_clip.config.run import Config
 from lightning_clip.data.load import load_dataset
 from lightning_clip.errors import UserError
 from lightning_clip.files import check_writable
+from lightning_clip.report.coverage.files import write_coverage
+from lightning_clip.report.coverage.terminal import print_coverage
 
 
 def run(config: Config) -> None:
@@ -32,9 +34,6 @@ def run(config: Config) -> None:
         )
     table = coverage_table(terms, measures)
     rare = rare_classes(terms, measures, config.coverage.rarer_by)
-
-    from lightning_clip.report.figures.coverage import print_coverage, write_coverage
-
     write_coverage(table, measures, rare, folder)
     print_coverage(table, measures, rare, folder)
 
@@ -47,7 +46,7 @@ def _measures(config: Config, terms: list[str]) -> Iterator[Measure]:
         yield card_measure(terms, options.card)
     if files:
         next(read_captions(files, options.caption_field), None)  # finds a wrong column at once
-    if options.language_model:
+    if options.language_model:  # the only measure that needs torch
         from lightning_clip.models.hardware import device_type
         from lightning_clip.models.language import LanguageModel
 

@@ -1,5 +1,7 @@
 """diagnose: figures that show why zero-shot fails."""
 
+from pathlib import Path
+
 from lightning_clip import pipeline
 from lightning_clip.analysis.diagnose.diagnosis import diagnose, headline
 from lightning_clip.analysis.diagnose.subject import Subject
@@ -8,6 +10,9 @@ from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.files import check_writable
 from lightning_clip.report import tracking
+from lightning_clip.report.diagnose.files import write_findings
+from lightning_clip.report.diagnose.terminal import print_findings
+from lightning_clip.report.diagnose.tracking import log_findings
 
 
 def run(config: Config) -> None:
@@ -16,14 +21,13 @@ def run(config: Config) -> None:
     check_writable(folder, "output_dir")
     tracking.check(config)
     dat = make_method("dat", config.settings.get("dat", {}))
-    data = pipeline.encode(
-        config, [], list(dict.fromkeys([*dat.pool, "val", config.data.evaluate]))
-    )
+    splits = list(dict.fromkeys([*dat.pool, "val", config.data.evaluate]))
+    data = pipeline.encode(config, [], splits)
     if data is None:
         return
     subject = Subject(data, config.data.evaluate, dat)
     findings = diagnose(subject, words, config.diagnose.word_prompts)
-
-    from lightning_clip.report.figures.diagnosis import publish
-
-    publish(findings, headline(subject), config, folder)
+    summary = headline(subject)
+    write_findings(findings, summary, Path(config.model.name).name, folder)
+    log_findings(findings, config, folder)
+    print_findings(findings, summary, folder)

@@ -2,7 +2,7 @@
 
 from lightning_clip.config.run import Config
 from lightning_clip.pipeline import predict
-from lightning_clip.report.terminal import print_results
+from lightning_clip.report.predict.terminal import print_results
 
 
 def run(config: Config) -> None:

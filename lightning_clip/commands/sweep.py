@@ -9,6 +9,9 @@ from lightning_clip.config.run import Config
 from lightning_clip.files import check_writable
 from lightning_clip.methods.base import Method
 from lightning_clip.report import tracking
+from lightning_clip.report.sweep.files import write_sweep
+from lightning_clip.report.sweep.terminal import print_sweep
+from lightning_clip.report.sweep.tracking import log_sweep
 
 
 def run(config: Config) -> None:
@@ -24,11 +27,8 @@ def run(config: Config) -> None:
     if data is None:
         return
     result = sweep(data, options.method, methods, list(options.grid), options.folds, test)
-
-    from lightning_clip.report.figures.sweep import print_sweep, track_sweep, write_sweep
-
     write_sweep(result, folder)
-    track_sweep(result, config, folder)
+    log_sweep(result, config, folder)
     print_sweep(result, folder)
 
 

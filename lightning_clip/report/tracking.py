@@ -4,37 +4,19 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePath
-from tempfile import TemporaryDirectory
+from pathlib import Path
 from textwrap import shorten
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+
+import pandas as pd
 
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
 from lightning_clip.errors import UserError
+from lightning_clip.report.wandb_privacy import PRIVATE, import_wandb, shareable_config
 
-if TYPE_CHECKING:  # `check` runs before the slow imports
-    import pandas as pd
+if TYPE_CHECKING:
     import wandb
-
-    from lightning_clip.encoded import Run
-
-PRIVATE: dict[str, Any] = {
-    "console": "off",
-    "disable_code": True,
-    "disable_git": True,
-    "host": "",
-    "sagemaker_disable": True,
-    "save_code": False,
-    "x_disable_machine_info": True,
-    "x_disable_meta": True,
-    "x_disable_stats": True,
-    "x_save_requirements": False,
-}
-"""Turns off all that W&B would gather by itself: output, code, git, packages and the machine."""
-
 
 _UNREACHED: set[Path] = set()
 """Output folders for which the server failed, so that a sweep does not wait for it in every run."""
@@ -44,7 +26,7 @@ def check(config: Config) -> None:
     """Refuse what would fail only after the work is done. It contacts no server."""
     mode, options = _mode(config), config.wandb
     if mode == "online" or (mode == "offline" and (options.project or options.tags)):
-        wandb = _wandb()
+        wandb = import_wandb()
         try:
             wandb.Settings(project=options.project, run_tags=tuple(options.tags))
             has_key = mode == "offline" or wandb.login(prompt=False, verify=False)
@@ -67,14 +49,15 @@ class Tracker:
         if self.run:
             self.run.log({name: value for name, value in values.items() if value is not None})
 
-    def table(self, name: str, table: "pd.DataFrame") -> None:
+    def table(self, name: str, table: pd.DataFrame) -> None:
         if self.run:
-            self.run.log({name: _wandb().Table(dataframe=table)})
+            rows = table.to_numpy(object).tolist()  # given the frame, W&B looks up cell by cell
+            self.run.log({name: import_wandb().Table(columns=list(table), data=rows)})
 
     def plot(self, name: str, path: Path) -> None:
         """A PNG or HTML file."""
         if self.run:
-            wandb = _wandb()
+            wandb = import_wandb()
             is_page = path.suffix == ".html"
             media = wandb.Html(str(path), inject=False) if is_page else wandb.Image(str(path))
             self.run.log({name: media})
@@ -82,7 +65,7 @@ class Tracker:
     def files(self, name: str, paths: Sequence[Path]) -> None:
         """Copy files into an artifact."""
         if self.run:
-            artifact = _wandb().Artifact(f"{name}-{self.run.id}", type=name)
+            artifact = import_wandb().Artifact(f"{name}-{self.run.id}", type=name)
             for path in paths:
                 artifact.add_file(str(path), skip_cache=True)
             self.run.log_artifact(artifact)
@@ -104,14 +87,14 @@ def track(
     if mode == "disabled":
         yield Tracker(None)
         return
-    wandb = _wandb()
+    wandb = import_wandb()
     run = _start(
         config,
         "offline" if config.output_dir in _UNREACHED else mode,
         name=name or options.name or os.environ.get("WANDB_NAME") or config.output_dir.name,
         group=options.group or os.environ.get("WANDB_RUN_GROUP") or group,
         job_type=job,
-        values=_shareable(config) | dict(values or {}),
+        values=shareable_config(config) | dict(values or {}),
     )
     exit_code = 1
     try:
@@ -125,37 +108,9 @@ def track(
             _UNREACHED.add(config.output_dir)
 
 
-def log_run(run: "Run", metrics: dict[str, Any]) -> None:
-    """The figures, the config, the tables, and the result files as an artifact."""
-    from lightning_clip.report import flat
-    from lightning_clip.report.results import RESULTS, write_results
-
-    with track(run.config) as tracker, TemporaryDirectory() as scratch:
-        if not tracker.run:
-            return
-        tracker.summary(flat.summary(metrics))
-        for name, table in flat.tables(metrics).items():
-            tracker.table(name, table)
-        folder = run.config.output_dir
-        if not run.config.wandb.images:
-            folder = Path(scratch)
-            write_results(run, metrics, folder, anonymous=True)
-        tracker.plot("report", folder / "report.html")
-        tracker.files("results", [folder / name for name in RESULTS])
-
-
 def _mode(config: Config) -> str:
     asked = config.wandb.mode or os.environ.get("WANDB_MODE")
     return asked if asked in ("online", "disabled") else "offline"
-
-
-def _wandb() -> ModuleType:
-    os.environ.setdefault("WANDB_SILENT", "true")
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    os.environ.setdefault("WANDB_DOCKER", "")  # or W&B asks Kubernetes for the pod's image
-    import wandb
-
-    return wandb
 
 
 @contextmanager
@@ -173,7 +128,7 @@ def _staging_in(folder: Path) -> Iterator[None]:
 def _start(
     config: Config, mode: str, values: dict[str, Any], **identity: Any
 ) -> "wandb.Run | None":
-    wandb, options = _wandb(), config.wandb
+    wandb, options = import_wandb(), config.wandb
     waits = {"init_timeout": options.timeout, "finish_timeout": options.timeout}
     try:
         config.output_dir.mkdir(parents=True, exist_ok=True)
@@ -204,27 +159,9 @@ def _finish(run: "wandb.Run", exit_code: int) -> bool:
     folder, url = Path(run.dir).parent, None if run.offline else run.url
     try:
         run.finish(exit_code)
-    except (_wandb().Error, TimeoutError):
+    except (import_wandb().Error, TimeoutError):
         log.warning("W&B did not receive everything. Upload the rest with: wandb sync %s", folder)
         return False
     if url:
         log.info("W&B: %s", url)
     return True
-
-
-def _shareable(config: Config) -> dict[str, Any]:
-    """The config, with each path or URL cut to its last part: they hold user names and tokens."""
-
-    def cut(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: cut(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [cut(item) for item in value]
-        if isinstance(value, str) and "://" in value:
-            return PurePath(urlsplit(value).path).name
-        if isinstance(value, str) and PurePath(value.removeprefix("local-dir:")).is_absolute():
-            return PurePath(value).name
-        return value
-
-    values = config.model_dump(mode="json", exclude={"wandb", "cache_dir", "task"})
-    return cut(values) | {"task": config.task.model_dump(mode="json")}

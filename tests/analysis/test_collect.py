@@ -13,7 +13,7 @@ from lightning_clip.config.load import dump_config, merge
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.encoded import Run
 from lightning_clip.errors import UserError
-from lightning_clip.report.figures.formats import latex
+from lightning_clip.report.formats import latex
 
 
 @pytest.fixture(scope="module")

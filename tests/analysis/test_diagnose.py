@@ -14,8 +14,8 @@ from lightning_clip.commands import diagnose as command
 from lightning_clip.config.analysis import DiagnoseConfig
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.errors import UserError
-from lightning_clip.report.figures import canvas
-from lightning_clip.report.figures.diagnosis import DRAW, write_findings
+from lightning_clip.report import canvas
+from lightning_clip.report.diagnose.files import DRAW, write_findings
 
 WORDS = ["snow", "grass", "night", "sofa", "blur"]
 
@@ -142,6 +142,7 @@ def test_too_few_images_leave_out_figures_and_remove_old_ones(make_data, tmp_pat
     (tmp_path / "rivalry.png").touch()
     undrawn = [finding for finding in found.values() if not finding.numbers]
     assert [finding.name for finding in undrawn] == ["words", "rivalry", "mahalanobis"]
-    assert write_findings(undrawn, "headline", "model", tmp_path) == {}
+    write_findings(undrawn, "headline", "model", tmp_path)
+    assert "<img" not in (tmp_path / "diagnose.html").read_text(encoding="utf-8")
     assert found["rivalry"].sentence.startswith("Not drawn")
     assert not (tmp_path / "rivalry.png").exists()

@@ -1,4 +1,5 @@
 import json
+import shlex
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +16,8 @@ from lightning_clip.data.prepare import _refuse_leak
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.dat import Dat
-from lightning_clip.report.figures.sweep import write_sweep
+from lightning_clip.report.sweep.files import write_sweep
+from lightning_clip.report.sweep.terminal import print_sweep
 
 
 @dataclass
@@ -122,7 +124,7 @@ def test_val_may_be_both_scored_and_swept_as_a_pool(make_data, configure, monkey
         return data
 
     monkeypatch.setattr("lightning_clip.pipeline.encode", encode)
-    monkeypatch.setattr("lightning_clip.report.figures.sweep.save_figure", lambda *_: None)
+    monkeypatch.setattr("lightning_clip.report.sweep.files.save_figure", lambda *_: None)
     config = configure(data={"evaluate": "val"}, sweep={"grid": {"pool": ["train", "val"]}})
     command.run(config)
     rows = pd.read_parquet(config.output_dir / "sweep/sweep.parquet")
@@ -134,10 +136,20 @@ def test_a_setting_may_share_its_name_with_a_result(make_data, tmp_path, monkeyp
     class LowRank(Memory):
         rank: int = 7
 
-    monkeypatch.setattr("lightning_clip.report.figures.sweep.save_figure", lambda *_: None)
+    monkeypatch.setattr("lightning_clip.report.sweep.files.save_figure", lambda *_: None)
     write_sweep(sweep(make_data(), "low_rank", [LowRank()], ["rank"], 2, True), tmp_path)
     row = pd.read_parquet(tmp_path / "sweep.parquet").iloc[0]
     assert (row["settings.rank"], row["rank"]) == (7, 1)
+
+
+def test_the_printed_flags_spell_a_text_setting_as_it_is(make_data, tmp_path, capsys):
+    @dataclass
+    class Worded(Memory):
+        word: str = 'a "café"'
+
+    print_sweep(sweep(make_data(), "worded", [Worded()], ["word"], 2, True), tmp_path)
+    flags = capsys.readouterr().out.partition("To use it: ")[2].splitlines()[0]
+    assert shlex.split(flags) == ["--settings.worded.word", 'a "café"']
 
 
 def test_a_sweep_never_falls_back_on_test(make_data):

@@ -11,9 +11,9 @@ import torch
 
 from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.encoded import Captions
-from lightning_clip.report import predictions
-from lightning_clip.report.results import write_results
-from lightning_clip.report.terminal import print_results
+from lightning_clip.report.predict import predictions
+from lightning_clip.report.predict.files import write_results
+from lightning_clip.report.predict.terminal import print_results
 
 SHAPES = {
     "plain": {},

@@ -11,10 +11,10 @@ import torch
 
 from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.encoded import Captions
-from lightning_clip.report import thumbnails
-from lightning_clip.report.examples import Examples
-from lightning_clip.report.page import render
-from lightning_clip.report.results import write_results
+from lightning_clip.report.predict import thumbnails
+from lightning_clip.report.predict.examples import Examples
+from lightning_clip.report.predict.files import write_results
+from lightning_clip.report.predict.page import render
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
 MARKUP = '"><marquee>{{7*7}}'

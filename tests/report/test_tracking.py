@@ -11,7 +11,9 @@ from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError
 from lightning_clip.report import tracking
-from lightning_clip.report.results import write_results
+from lightning_clip.report.predict.files import write_results
+from lightning_clip.report.predict.tracking import log_run
+from lightning_clip.report.wandb_privacy import import_wandb
 
 
 @pytest.fixture(autouse=True)
@@ -43,9 +45,9 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    tracking._wandb().teardown()
+    import_wandb().teardown()
     yield server
-    tracking._wandb().teardown()
+    import_wandb().teardown()
     server.shutdown()
     server.server_close()
 
@@ -79,7 +81,7 @@ def logged(run):
     metrics = evaluate(run)
     write_results(run, metrics, run.config.output_dir)
     tracking.check(run.config)
-    tracking.log_run(run, metrics)
+    log_run(run, metrics)
     return metrics
 
 

@@ -8,7 +8,7 @@ import torch
 from lightning_clip.analysis.groups import Groups
 from lightning_clip.analysis.schema import Json
 from lightning_clip.encoded import Run
-from lightning_clip.report.wording import challengers, lowest_groups, most_predicted
+from lightning_clip.report.predict.ranking import challengers, lowest_groups, most_predicted
 
 PER_STRIP = 6
 GROUP_STRIPS = 8
@@ -54,11 +54,12 @@ class Examples:
         groups = Groups(self.labels, data.column("attribute", self.rows), data.task)
         wrong = ~self._right(self.baseline)[groups.scored]
         results, names = self.metrics["methods"][self.baseline]["groups"], groups.names
-        strips = [
-            self._strip(n, groups.scored[wrong & (groups.index == names.index(n))], self.baseline)
-            for n in lowest_groups(self.metrics, self.baseline, GROUP_STRIPS)
-        ]
-        return sorted((s for s in strips if s.total), key=lambda s: results[s.title]["accuracy"])
+        strips = []
+        for name in lowest_groups(self.metrics, self.baseline, GROUP_STRIPS):
+            positions = groups.scored[wrong & (groups.index == names.index(name))]
+            if len(positions):
+                strips.append(self._strip(name, positions, self.baseline))
+        return sorted(strips, key=lambda strip: results[strip.title]["accuracy"])
 
     def changes(self) -> dict[str, list[Strip]]:
         """What the best methods fixed and broke, compared with the baseline."""
@@ -92,7 +93,7 @@ class Examples:
             return [[] for _ in rows]
         references = references.to(data.embeddings)
         nearest = (data.embeddings[rows] @ references.T).topk(min(REFERENCES, len(references)))
-        # [pool, images, REFERENCES]
+        # A method keeps vectors, so look for their images in its pool: [pool, images, REFERENCES].
         cosines = torch.tensordot(data.embeddings, references[nearest.indices], ([1], [2]))[pool]
         best, index = cosines.max(0)
         return [pool[i[c > SAME_IMAGE]].tolist() for c, i in zip(best, index, strict=True)]

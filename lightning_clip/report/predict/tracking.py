@@ -1,15 +1,36 @@
-"""The metrics as flat names and tables, which is how W&B takes them."""
+"""A run of `predict` in W&B, which takes flat names and tables."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pandas as pd
 
-from lightning_clip.analysis.schema import Json
+from lightning_clip.analysis.schema import Json, labels_used, pool_used
+from lightning_clip.encoded import Run
 from lightning_clip.metrics import SUMMARY
-from lightning_clip.report.wording import labels_used, pool_used
+from lightning_clip.report.predict.files import RESULTS, write_results
+from lightning_clip.report.tracking import track
 
 GROUPS_IN_SUMMARY = 32
 
 
-def summary(metrics: Json) -> dict[str, float | None]:
+def log_run(run: Run, metrics: Json) -> None:
+    """The figures, the config, the tables, and the result files as an artifact."""
+    with track(run.config) as tracker, TemporaryDirectory() as scratch:
+        if not tracker.run:
+            return
+        tracker.summary(_summary(metrics))
+        for name, table in _tables(metrics).items():
+            tracker.table(name, table)
+        folder = run.config.output_dir
+        if not run.config.wandb.images:
+            folder = Path(scratch)
+            write_results(run, metrics, folder, anonymous=True)
+        tracker.plot("report", folder / "report.html")
+        tracker.files("results", [folder / name for name in RESULTS])
+
+
+def _summary(metrics: Json) -> dict[str, float | None]:
     values = {f"samples/{name}": count for name, count in metrics["samples"].items()}
     if not metrics["samples"]["scored"]:
         return values
@@ -25,7 +46,7 @@ def summary(metrics: Json) -> dict[str, float | None]:
     return values
 
 
-def tables(metrics: Json) -> dict[str, pd.DataFrame]:
+def _tables(metrics: Json) -> dict[str, pd.DataFrame]:
     if not metrics["samples"]["scored"]:
         return {}
     methods = [

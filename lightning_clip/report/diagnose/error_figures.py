@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from lightning_clip.report.figures.canvas import (
+from lightning_clip.report.canvas import (
     BLUE,
     GREY,
     INK,

@@ -1,41 +1,33 @@
 """report.html: one file, with no script and nothing to fetch."""
 
+from functools import cache
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Template
 
-from lightning_clip.analysis.schema import Json
+from lightning_clip.analysis.schema import Json, labels_used
 from lightning_clip.encoded import Encoded, Run
-from lightning_clip.report import thumbnails, wording
-from lightning_clip.report.examples import Examples
+from lightning_clip.report.numbers import counted, percent, points
+from lightning_clip.report.pages import templates
+from lightning_clip.report.predict import ranking, thumbnails, wording
+from lightning_clip.report.predict.examples import Examples
 
 TABLE_CELLS = 4000
 """The most cells in the table of groups."""
 CONFUSIONS = 10
-TEXT = 300
+MAX_TEXT = 300  # characters
 
 
 def render(run: Run, metrics: Json, images: bool) -> str:
-    environment = Environment(
-        loader=PackageLoader("lightning_clip.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_shortened,
-    )
-    for name in ("percent", "points", "counted"):
-        environment.filters[name] = getattr(wording, name)
-    environment.filters["thousands"] = "{:,}".format
-    environment.filters["basename"] = lambda path: PurePath(path).name
-    return environment.get_template("report.html").render(
+    return _template().render(
         metrics=metrics,
         methods=metrics["methods"],
         baseline=metrics["baseline"],
         model=run.config.model,
         title=run.config.output_dir.name,
+        ranking=ranking,
         wording=wording,
         answer=_answer(metrics) if metrics["samples"]["scored"] else None,
         gallery=_gallery(run, metrics) if images else None,
@@ -44,22 +36,35 @@ def render(run: Run, metrics: Json, images: bool) -> str:
     )
 
 
+@cache  # compiling takes longer than rendering, and W&B gets a page of its own
+def _template() -> Template:
+    environment = templates(trim_blocks=True, lstrip_blocks=True, finalize=_shortened)
+    environment.filters |= {
+        "percent": percent,
+        "points": points,
+        "counted": counted,
+        "thousands": "{:,}".format,
+        "basename": lambda path: PurePath(path).name,
+    }
+    return environment.get_template("report.html")
+
+
 def _shortened(value: Any) -> Any:
     """No name or caption, however long, can swell the page. Markup is not exactly `str`."""
-    return value[:TEXT] + "…" if type(value) is str and len(value) > TEXT else value
+    return value[:MAX_TEXT] + "…" if type(value) is str and len(value) > MAX_TEXT else value
 
 
 def _answer(metrics: Json) -> Json:
     """The method with the highest worst group, and the others that a reader should weigh."""
     methods, baseline = metrics["methods"], metrics["baseline"]
-    others = wording.challengers(metrics)
+    others = ranking.challengers(metrics)
     if not others:
         return {"best": None}
     versus = methods[others[0]]["versus"]
     free = [
         name
         for name in others
-        if wording.labels_used(methods[name]) == "none"
+        if labels_used(methods[name]) == "none"
         and methods[name]["worst_group"] > methods[baseline]["worst_group"]
     ]
     return {
@@ -78,7 +83,7 @@ def _confusions(matrix: list[list[int]]) -> list[tuple[int, int, int]]:
     labels, predicted = np.nonzero(errors)
     counts = errors[labels, predicted]
     order = np.argsort(-counts, kind="stable")[:CONFUSIONS]
-    return list(zip(*(a[order].tolist() for a in (labels, predicted, counts)), strict=True))
+    return [(int(labels[i]), int(predicted[i]), int(counts[i])) for i in order]
 
 
 def _gallery(run: Run, metrics: Json) -> Json:

@@ -1,4 +1,4 @@
-"""Writing text files, and keeping users' text as text in CSV, Markdown and LaTeX."""
+"""Writing versioned files, and keeping users' text as text in CSV, Markdown and LaTeX."""
 
 import csv
 import json
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from lightning_clip.files import replacing
 
@@ -54,6 +56,13 @@ def save_csv(path: Path, table: pd.DataFrame) -> None:
     versioned = defused.assign(format_version=FORMAT_VERSION)
     # Quoted, so that a spreadsheet that splits at semicolons starts no cell inside a text.
     save_text(path, versioned.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC))
+
+
+def save_parquet(path: Path, table: pd.DataFrame) -> None:
+    columns = pa.Table.from_pandas(table, preserve_index=False)
+    versioned = columns.replace_schema_metadata({"format_version": str(FORMAT_VERSION)})
+    with replacing(path) as temporary:
+        pq.write_table(versioned, temporary)
 
 
 def _one_line(text: str) -> str:

@@ -1,14 +1,12 @@
 """Figures of where images and prompts lie. Their numbers list the worst group first."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
-from lightning_clip.report.figures.canvas import (
+from lightning_clip.report.canvas import (
     BLUE,
     COLOURS,
     GREY,
@@ -41,14 +39,9 @@ def modality_gap(numbers: Numbers) -> Figure:
     for kind, marker in PROMPT_MARKERS.items():
         if points := [prompt["point"] for prompt in numbers["prompts"] if prompt["kind"] == kind]:
             size = 8 if kind == "class" else 4.5
-            look: dict[str, Any] = {
-                "marker": marker,
-                "ms": size,
-                "mfc": "none",
-                "mew": 0.7,
-                "color": INK,
-            }
-            keys += axes.plot(*np.transpose(points), ls="", label=f"{kind} prompts", **look)
+            x, y = np.transpose(points)
+            label = f"{kind} prompts"
+            keys += axes.plot(x, y, marker, ms=size, mfc="none", mew=0.7, color=INK, label=label)
     gap = numbers["gap"]
     axes.annotate("", (gap, 0), (0, 0), arrowprops={"arrowstyle": "<->", "color": INK, "lw": 0.8})
     axes.annotate(f"gap {gap:.2f}", (gap / 2, 0), (0, 4), textcoords="offset points", ha="center")
@@ -110,11 +103,11 @@ def mahalanobis(numbers: Numbers) -> Figure:
 
 def _clouds(axes: Axes, groups: list[Numbers]) -> list[Line2D]:
     """The worst groups get a colour each. Points are shuffled, so that no group hides another."""
-    colours = [*COLOURS, *[GREY] * len(groups)][: len(groups)]
+    colours = [COLOURS[rank] if rank < len(COLOURS) else GREY for rank in range(len(groups))]
     points = np.concatenate([group["points"] for group in groups])
     owners = np.repeat(np.arange(len(groups)), [len(group["points"]) for group in groups])
     order = np.random.default_rng(0).permutation(len(points))
-    order = order[np.argsort(owners[order] < len(COLOURS), kind="stable")]
+    order = order[np.argsort(owners[order] < len(COLOURS), kind="stable")]  # grey lies beneath
     coloured = owners[order] < len(COLOURS)
     sizes = np.where(coloured & (coloured.sum() < 600), 14, 5)
     shades = np.array(colours)[owners[order]]

@@ -2,12 +2,13 @@
 
 import time
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from io import BytesIO
+from itertools import zip_longest
 
 from PIL.Image import Image
 
-from lightning_clip.report.examples import PER_STRIP, Strip
+from lightning_clip.report.predict.examples import Strip
 
 SIDE = 160
 REFERENCE_SIDE = 64
@@ -18,20 +19,10 @@ BYTES = 2_500_000
 def thumbnails(
     picture: Callable[[int], Image], strips: Sequence[Strip]
 ) -> dict[tuple[int, int], str]:
-    """Data URIs by (row, side), as many as fit the time and the size allowed.
-
-    Large or remote images are slow to read, so every strip gets one before any gets a second.
-    """
-    wanted = [
-        key
-        for place in range(PER_STRIP)
-        for strip in strips
-        for example in strip.examples[place : place + 1]
-        for key in [(example.row, SIDE), *((row, REFERENCE_SIDE) for row in example.references)]
-    ]
+    """Data URIs by (row, side), as many as fit the time and the size allowed."""
     found: dict[tuple[int, int], str] = {}
     deadline, size = time.monotonic() + SECONDS, 0
-    for row, side in wanted:
+    for row, side in _in_turns(strips):
         if time.monotonic() > deadline or size > BYTES:
             break
         if (row, side) not in found:
@@ -41,6 +32,14 @@ def thumbnails(
                 continue
         size += len(found[row, side])
     return found
+
+
+def _in_turns(strips: Sequence[Strip]) -> Iterator[tuple[int, int]]:
+    """Rows and sides. Images may be slow to read, so each strip gets one before any gets two."""
+    for turn in zip_longest(*(strip.examples for strip in strips)):
+        for example in filter(None, turn):
+            yield example.row, SIDE
+            yield from ((row, REFERENCE_SIDE) for row in example.references)
 
 
 def _data_uri(image: Image, side: int) -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from lightning_clip.analysis.schema import Json
 from lightning_clip.encoded import Run
-from lightning_clip.report.page import render
-from lightning_clip.report.predictions import write_predictions
+from lightning_clip.report.predict.page import render
+from lightning_clip.report.predict.predictions import write_predictions
 
 RESULTS = ("metrics.json", "predictions.parquet", "report.html")
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_clip.report.figures.formats import (
+from lightning_clip.report.formats import (
     FORMAT_VERSION,
     latex,
     markdown,
     save_csv,
     save_text,
 )
-from lightning_clip.report.wording import percent
+from lightning_clip.report.numbers import percent
 
 LEADING = ("Dataset", "Method", "Labels")
 COLUMNS = {"worst_group": "Worst", "mean": "Mean", "gap": "Gap"}
@@ -66,15 +66,20 @@ def _notes(results: pd.DataFrame) -> list[str]:
     for (dataset, count, what), rows in seeded.groupby(
         ["dataset", "seeds", "seed_varies"], sort=False
     ):
-        scope = results[results["dataset"] == dataset]
-        methods, models = (list(rows[column].unique()) for column in ("method", "model"))
-        if len(rows) < (scope["method"].isin(methods) & scope["model"].isin(models)).sum():
-            who = ", ".join(rows["method"] + " with " + rows["model"])
-        else:
-            who = ", ".join(methods) if len(methods) < scope["method"].nunique() else "every method"
-            who += f" with {', '.join(models)}" if len(models) < scope["model"].nunique() else ""
+        who = _who(rows, results[results["dataset"] == dataset])
         notes.append(f"On {dataset}, for {who}, the {count} seeds vary {what}.")
-    return notes + ["The other figures are from one run."] * (len(seeded) < len(results))
+    if len(seeded) < len(results):
+        notes.append("The other figures are from one run.")
+    return notes
+
+
+def _who(rows: pd.DataFrame, scope: pd.DataFrame) -> str:
+    """The briefest words that pick these rows out of a dataset's."""
+    methods, models = (list(rows[column].unique()) for column in ("method", "model"))
+    if len(rows) < (scope["method"].isin(methods) & scope["model"].isin(models)).sum():
+        return ", ".join(rows["method"] + " with " + rows["model"])
+    who = ", ".join(methods) if len(methods) < scope["method"].nunique() else "every method"
+    return f"{who} with {', '.join(models)}" if len(models) < scope["model"].nunique() else who
 
 
 def _markdown(table: PaperTable) -> str:

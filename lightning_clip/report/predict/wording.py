@@ -1,11 +1,11 @@
-"""The words and number formats that the terminal, the HTML report and W&B share."""
+"""The phrases and sentences of the terminal and the HTML report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from lightning_clip.analysis.schema import SMALL, Json, labels_used, pool_used
+from lightning_clip.analysis.schema import SMALL, Json
 from lightning_clip.errors import some
+from lightning_clip.report.numbers import counted, percent, signed_span
 
-FEW_GROUPS = 12
 FINE_GRAINED = {
     "subclass_top1": "subclass, top-1",
     "subclass_top5": "subclass, top-5",
@@ -15,26 +15,6 @@ FINE_GRAINED = {
     "subattribute_top5": "subattribute, top-5",
     "subattribute_binarized": "attribute, from the subattribute",
 }
-
-
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{100 * value:.1f}"
-
-
-def points(difference: float) -> str:
-    return f"{round(100 * difference, 1) + 0:+.1f}"
-
-
-def span(interval: Sequence[float]) -> str:
-    return f"{percent(interval[0])}-{percent(interval[1])}"
-
-
-def signed_span(interval: Sequence[float]) -> str:
-    return f"{points(interval[0])}, {points(interval[1])}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def needs(method: Json) -> str:
@@ -55,48 +35,6 @@ def labels_given(method: Json) -> str:
     if counts["class"] == counts["attribute"] > 0:
         parts = [f"the class and attribute of {counted(counts['class'], 'image')}"]
     return " and ".join(parts)
-
-
-def tiers(methods: dict[str, Json]) -> dict[tuple[str, str], list[str]]:
-    """Method names by the labels and the pool that they use, the least demanding first."""
-
-    def demand(name: str) -> tuple[int, ...]:
-        needs = [kind in methods[name]["uses"] for kind in ("test attribute", "attribute", "class")]
-        return (*needs, len(methods[name]["pool"]["splits"]))
-
-    found: dict[tuple[str, str], list[str]] = {}
-    for name in sorted(methods, key=demand):
-        found.setdefault((labels_used(methods[name]), pool_used(methods[name])), []).append(name)
-    return found
-
-
-def challengers(metrics: Json) -> list[str]:
-    """All methods but the baseline, the highest worst group first; ties go by the mean of groups.
-
-    One that must be told each new image's attribute is hardly a fix, so it comes last.
-    """
-    methods = metrics["methods"]
-
-    def rank(name: str) -> tuple[bool, float, float]:
-        method = methods[name]
-        return "test attribute" in method["uses"], -method["worst_group"], -method["mean_of_groups"]
-
-    return sorted((name for name in methods if name != metrics["baseline"]), key=rank)
-
-
-def lowest_groups(breakdown: Json, method: str, limit: int) -> list[str]:
-    """All groups in their own order if they are few; if not, the method's lowest ranked ones."""
-    sizes, results = breakdown["groups"], breakdown["methods"][method]["groups"]
-    if len(sizes) <= min(limit, FEW_GROUPS):
-        return list(sizes)
-    filled = [name for name in sizes if sizes[name]["count"]]
-    return sorted(filled, key=lambda g: (not sizes[g]["ranked"], results[g]["accuracy"]))[:limit]
-
-
-def most_predicted(metrics: Json, limit: int) -> list[int]:
-    """The indices of the classes that the baseline predicts most often."""
-    counts = metrics["methods"][metrics["baseline"]]["predicted"]
-    return sorted(range(len(counts)), key=lambda label: -counts[label])[:limit]
 
 
 def worst_group_sentence(name: str, result: Json) -> str:

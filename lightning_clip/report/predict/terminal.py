@@ -1,48 +1,14 @@
-"""The results as tables on stdout."""
+"""The results of `predict` as tables on stdout."""
 
-from collections.abc import Iterator, Sequence
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from collections.abc import Iterator
 
 from lightning_clip.analysis.schema import Json
 from lightning_clip.encoded import Run
-from lightning_clip.report import wording
-from lightning_clip.report.wording import counted, percent, span
+from lightning_clip.report.numbers import counted, percent, points, signed_span, span
+from lightning_clip.report.predict import ranking, wording
+from lightning_clip.report.screen import Screen
 
 GROUP_COLUMNS = 5
-SHORT_NAME = 20  # a first column up to this width is never folded
-
-
-class Screen:
-    """Prints any text as itself: never as markup or control codes, and in any encoding."""
-
-    def __init__(self) -> None:
-        self.console = Console()
-
-    def text(self, text: str, style: str = "") -> Text:
-        shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-        encoding = self.console.encoding
-        return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style=style)
-
-    def say(self, text: str = "", style: str = "", wrap: bool = True) -> None:
-        self.console.print(self.text(text, style), soft_wrap=not wrap)
-
-    def table(
-        self, header: Sequence[Sequence[str]], rows: Sequence[Sequence[str]], words: int = 1
-    ) -> None:
-        """Each header is a list of lines. The first `words` columns are text, the rest figures."""
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-        for index, lines in enumerate(header):
-            title = Text("\n").join(self.text(line) for line in lines)
-            table.add_column(title, justify="left" if index < words else "right", overflow="fold")
-        table.columns[0].no_wrap = all(len(row[0]) <= SHORT_NAME for row in [header[0], *rows])
-        for row in rows:
-            table.add_row(*(self.text(cell, "bold" if len(row) == 1 else "") for cell in row))
-        self.console.print()
-        self.console.print(table)
 
 
 def print_results(run: Run, metrics: Json) -> None:
@@ -75,13 +41,13 @@ def _methods(screen: Screen, metrics: Json) -> None:
     if len(methods) > 1:
         header.append(["worst group minus", f"{baseline}'s"])
     rows = []
-    for tier, names in wording.tiers(methods).items():
+    for tier, names in ranking.tiers(methods).items():
         rows.append(["; ".join(filter(None, tier))])
         for name in names:
             row = [f"  {name}", *_summary(methods[name])]
             if gain := methods[name]["versus"].get(baseline):
-                interval = f"({wording.signed_span(gain['worst_group_interval'])})"
-                row.append(f"{wording.points(gain['worst_group'])} {interval:>14}")
+                interval = f"({signed_span(gain['worst_group_interval'])})"
+                row.append(f"{points(gain['worst_group'])} {interval:>14}")
             rows.append(row)
     screen.table(header, rows)
 
@@ -93,7 +59,7 @@ def _summary(result: Json) -> list[str]:
 
 def _groups(screen: Screen, metrics: Json) -> None:
     methods, sizes = metrics["methods"], metrics["groups"]
-    shown = wording.lowest_groups(metrics, metrics["baseline"], GROUP_COLUMNS)
+    shown = ranking.lowest_groups(metrics, metrics["baseline"], GROUP_COLUMNS)
     corner = "by group" if len(shown) == len(sizes) else f"lowest {len(shown)} of {len(sizes):,}"
     header = [[corner]] + [
         [*name.split("/", 1), f"n={sizes[name]['count']:,}{'*' * sizes[name]['small']}"]
@@ -101,7 +67,7 @@ def _groups(screen: Screen, metrics: Json) -> None:
     ]
     rows = [
         [name, *(percent(methods[name]["groups"][group]["accuracy"]) for group in shown)]
-        for names in wording.tiers(methods).values()
+        for names in ranking.tiers(methods).values()
         for name in names
     ]
     screen.table(header, rows)
@@ -110,7 +76,7 @@ def _groups(screen: Screen, metrics: Json) -> None:
 def _audit(screen: Screen, metrics: Json) -> None:
     if metrics["audit"]:
         header = [["audit"], ["lowest group"], ["worst"], ["interval"]]
-        shown = [metrics["baseline"], *wording.challengers(metrics)[:1]]
+        shown = [metrics["baseline"], *ranking.challengers(metrics)[:1]]
         rows = [row for entry in metrics["audit"] for row in _audit_rows(entry, shown)]
         screen.table(header, rows, words=2)
         screen.say("* A small group. (or N more): others may be as low.")
@@ -143,7 +109,7 @@ def _prompts(screen: Screen, metrics: Json) -> None:
 
 def _predicted(screen: Screen, metrics: Json) -> None:
     methods, classes = metrics["methods"], metrics["classes"]
-    shown = wording.most_predicted(metrics, GROUP_COLUMNS)
+    shown = ranking.most_predicted(metrics, GROUP_COLUMNS)
     corner = "images" if len(shown) == len(classes) else f"top {len(shown)} of {len(classes):,}"
     rows = [[name, *(f"{m['predicted'][y]:,}" for y in shown)] for name, m in methods.items()]
     screen.table([[corner], *([classes[y]] for y in shown)], rows)

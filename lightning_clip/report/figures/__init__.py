@@ -1,1 +1,0 @@
-"""Figures, pages and tables of diagnose, sweep, coverage and collect."""

@@ -1,4 +1,8 @@
-"""The main job: images -> shards -> embeddings and captions -> fitted methods -> results."""
+"""The main job.
+
+folder, table or official dataset -> shards -> frozen CLIP and BLIP, on every device -> cache
+cache and prompts -> method.fit(train, val) -> method.score(test) -> accuracies -> files and W&B
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from lightning_clip.classifier import Classifier
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.data.locations import public
-from lightning_clip.data.prepare import in_shards, select
+from lightning_clip.data.prepare import in_shards, refuse_leaks, select
 from lightning_clip.encoded import Encoded, Run
 from lightning_clip.encoding import encode_dataset
 from lightning_clip.methods.base import Method
@@ -31,10 +35,11 @@ class Results:
 
 def predict(config: Config) -> Results | None:
     """Score the config's methods and save the results. Ranks other than 0 get None."""
+    split = config.data.evaluate
+    methods = {name: make_method(name, config.settings.get(name, {})) for name in config.methods}
+    refuse_leaks(methods.values(), split)
     check_output_dir(config.output_dir)
     tracking.check(config)
-    methods = {name: make_method(name, config.settings.get(name, {})) for name in config.methods}
-    split = config.data.evaluate
 
     data = encode(config, list(methods.values()), [split])
     if data is None:
@@ -47,20 +52,25 @@ def predict(config: Config) -> Results | None:
         scores[name] = score(method, data.batches(method, split), trainer)
 
     run = Run(_resolved(config, data, methods), data, methods, scores)
-    results = Results(run, evaluate(run), {name: Classifier.of(run, name) for name in methods})
-    save_run(run, results.metrics, results.classifiers)
-    log_run(run, results.metrics)
-    return results
+    metrics = evaluate(run)
+    classifiers = {name: Classifier.of(run, name) for name in methods}
+    save_run(run, metrics, classifiers)
+    log_run(run, metrics)
+    return Results(run, metrics, classifiers)
 
 
 def encode(config: Config, methods: Sequence[Method], splits: Sequence[str]) -> Encoded | None:
     """Encode `splits` and the methods' pools, on every device. Ranks other than 0 get None."""
     dataset = select(config, methods, splits)
     check_audit(config, dataset.table)
-    pools = {split for method in methods if "captions" in method.uses for split in method.pool}
-    scored = {split for method in methods if "test captions" in method.uses for split in splits}
     backbone = load_backbone(config.model, config.cache_dir)  # before packing, which takes long
-    return encode_dataset(config, in_shards(dataset, config), backbone, captioned=pools | scored)
+    dataset = in_shards(dataset, config)
+    return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))
+
+
+def _captioned_splits(methods: Sequence[Method], scored: Sequence[str]) -> set[str]:
+    pools = {split for method in methods if "captions" in method.uses for split in method.pool}
+    return pools.union(scored) if any("test captions" in m.uses for m in methods) else pools
 
 
 def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Config:
@@ -72,4 +82,6 @@ def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Conf
         "settings": config.settings | {name: method.settings() for name, method in methods.items()},
         "trainer": config.trainer.model_copy(update={"precision": data.precision}),
     }
+    if data.captions is not None:
+        changes["blip"] = config.blip.model_copy(update={"preambles": data.captions.preambles})
     return config.model_copy(update=changes)

@@ -69,12 +69,12 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
     loose = table["_path"].dropna()
     folder = part_folder(cache_dir, "shards") / digest_json(source)
     keys = pd.Series([_key(Path(path)) for path in loose], loose.index, dtype=str)
-    packed = _packed(folder, cache_dir)
+    packed = _addresses_in(sorted(folder.glob("*.tar")), cache_dir)
     if len(new := keys[~keys.isin(packed.index)]):
-        faults = _pack(loose[new.index], new, folder)
+        shards, faults = _pack(loose[new.index], new, folder)
         table.loc[list(faults), "_fault"] = list(faults.values())
-        packed = _packed(folder, cache_dir)
-    found = packed.reindex(keys).set_axis(loose.index)
+        packed = pd.concat([packed, _addresses_in(shards, cache_dir)])
+    found = packed[~packed.index.duplicated()].reindex(keys).set_axis(loose.index)
     located = found.combine_first(table[table.columns.intersection(ADDRESS_COLUMNS)])
     located = located.fillna({"_shard": "", "_digest": "", "_start": 0, "_end": 0})
     return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
@@ -86,7 +86,8 @@ def _key(path: Path) -> str:
     return ""  # never packed; reading the file gives the reason
 
 
-def _pack(paths: pd.Series, keys: pd.Series, folder: Path) -> dict[Any, str]:
+def _pack(paths: pd.Series, keys: pd.Series, folder: Path) -> tuple[list[Path], dict[Any, str]]:
+    """The new shards, and for each row that could not be read, the reason."""
     faults: dict[Any, str] = {}
 
     def samples() -> Iterator[Sample]:
@@ -101,20 +102,20 @@ def _pack(paths: pd.Series, keys: pd.Series, folder: Path) -> dict[Any, str]:
     if written := write_shards(samples(), names):
         megabytes = sum(path.stat().st_size for path in written) / 1e6
         log.info(f"Copied {sum(written.values()):,} images ({megabytes:,.1f} MB) into {folder}")
-    return faults
+    return list(written), faults
 
 
-def _packed(folder: Path, cache_dir: Path) -> pd.DataFrame:
-    """The addresses in the folder's shards, by key. A damaged shard is removed, to be rebuilt."""
+def _addresses_in(shards: list[Path], cache_dir: Path) -> pd.DataFrame:
+    """Addresses by key. A damaged shard is removed, to be rebuilt."""
     indexes = [INDEX.empty_table().to_pandas().assign(_shard="")]
-    for shard in sorted(folder.glob("*.tar")):
+    for shard in shards:
         try:
             _check_unchanged(shard, cache_dir)
             indexes.append(index_shard(shard, cache_dir))
         except UserError:
             log.warning("%s: this cached shard is damaged, so its images are packed again.", shard)
             shard.unlink()
-    return pd.concat(indexes).drop_duplicates("key").set_index("key")[ADDRESS_COLUMNS]
+    return pd.concat(indexes).set_index("key")[ADDRESS_COLUMNS]
 
 
 def _check_unchanged(shard: Path, cache_dir: Path) -> None:

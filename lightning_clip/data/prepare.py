@@ -45,7 +45,6 @@ def select(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> 
         method.check(dataset.task)
         if method.pool:
             method.check_pool(labels[tuple(method.pool)])
-        _refuse_leak(method, config.data.evaluate)
     return replace(dataset, table=table[table["split"].isin(needed)])
 
 
@@ -54,21 +53,20 @@ def in_shards(dataset: Dataset, config: Config) -> Dataset:
     source = source_of(config)
     with source_lock(source, config.cache_dir):
         table = with_addresses(dataset.table, source, config.cache_dir)
-    return replace(
-        dataset, table=_without_leaks(table, config.data.evaluate).reset_index(drop=True)
-    )
+    return replace(dataset, table=_without_copies(table, config.data.evaluate))
 
 
-def _refuse_leak(method: Method, evaluated: str) -> None:
-    if evaluated in method.pool and method.uses & {"class", "attribute"}:
-        name = method_name(method)
-        raise UserError(
-            f"{name} would fit on the labels of {evaluated}, the split that is scored. "
-            f"Take {evaluated} out of settings.{name}.pool."
-        )
+def refuse_leaks(methods: Iterable[Method], evaluated: str) -> None:
+    for method in methods:
+        if evaluated in method.pool and method.uses & {"class", "attribute"}:
+            name = method_name(method)
+            raise UserError(
+                f"{name} would fit on the labels of {evaluated}, the split that is scored. "
+                f"Take {evaluated} out of settings.{name}.pool."
+            )
 
 
-def _without_leaks(table: pd.DataFrame, evaluated: str) -> pd.DataFrame:
+def _without_copies(table: pd.DataFrame, evaluated: str) -> pd.DataFrame:
     """Keep copies of the scored images out of every pool. Public datasets have such copies too."""
     is_scored = table["split"] == evaluated
     is_copy = (
@@ -79,4 +77,4 @@ def _without_leaks(table: pd.DataFrame, evaluated: str) -> pd.DataFrame:
             f"These images also occur in {evaluated}, byte for byte, so no method fits on them: "
             f"{some(table['key'][is_copy])}."
         )
-    return table[~is_copy]
+    return table[~is_copy].reset_index(drop=True)

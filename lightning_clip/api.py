@@ -22,7 +22,7 @@ from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Queries
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.backbone import load_backbone
+from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.text import TextEmbedder
 
 Images = str | Path | Sequence[str | Path]

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lightning_clip import captioning
 from lightning_clip.cache import Cache
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
@@ -21,14 +22,14 @@ from lightning_clip.data.images import (
     decode,
     name_unreadable,
 )
-from lightning_clip.data.shards import addresses, read_image
+from lightning_clip.data.shards.addresses import addresses, read_image
+from lightning_clip.devices.ranks import Ranks
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.backbone import Backbone
+from lightning_clip.models.backbones.base import Backbone
 from lightning_clip.models.clip import ClipEncoder
-from lightning_clip.models.ranks import Ranks
 from lightning_clip.models.text import TextEmbedder, check_lengths
 
 
@@ -38,8 +39,6 @@ def encode_dataset(
     """Embed every row, and caption the `captioned` splits. Ranks other than 0 get None."""
     check_lengths(dataset.task.all_texts(), backbone)
     if captioned:
-        from lightning_clip import captioning  # transformers' models take seconds to import
-
         captioning.check(config, backbone)
     with Ranks(config, backbone.tolerates_bf16) as ranks:
         images = ImageEmbeddings(config, backbone, ranks)
@@ -60,12 +59,17 @@ def encode_dataset(
             precision=ranks.precision,
         )
         if captioned:
-            rows = data.rows(captioned)
-            is_scored = torch.isin(rows, data.rows([config.data.evaluate]))
-            rows = rows[is_scored | (data.column("label", rows) != UNKNOWN)]  # the rest never vote
+            rows = _rows_to_caption(data, captioned, config.data.evaluate)
             captions = captioning.caption(config, table, rows, embeddings, prompts, ranks)
             data = replace(data, captions=captions)
         return data if ranks.is_first else None
+
+
+def _rows_to_caption(data: Encoded, splits: Collection[str], evaluated: str) -> Tensor:
+    """A pool's images without a label never vote, so they need no caption."""
+    rows = data.rows(splits)
+    is_scored = torch.isin(rows, data.rows([evaluated]))
+    return rows[is_scored | (data.column("label", rows) != UNKNOWN)]
 
 
 class ImageEmbeddings:

@@ -13,14 +13,14 @@ from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.classifier import Classifier
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
-from lightning_clip.data.locations import public
 from lightning_clip.data.prepare import in_shards, refuse_leaks, select
+from lightning_clip.data.remote.urls import public
+from lightning_clip.devices.trainers import single_device_trainer
 from lightning_clip.encoded import Encoded, Run
 from lightning_clip.encoding import encode_dataset
 from lightning_clip.methods.base import Method
-from lightning_clip.models.backbone import load_backbone
+from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.classifier import score
-from lightning_clip.models.ranks import single_device_trainer
 from lightning_clip.outputs import check_output_dir, save_run
 from lightning_clip.report import tracking
 from lightning_clip.report.predict.tracking import log_run

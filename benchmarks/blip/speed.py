@@ -22,9 +22,9 @@ from PIL import Image
 
 from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.run import TrainerConfig
-from lightning_clip.models import hardware
-from lightning_clip.models.blip import BlipCaptioner, squash
-from lightning_clip.models.blip_files import BlipFiles
+from lightning_clip.devices import hardware
+from lightning_clip.models.blip.captioner import BlipCaptioner, squash
+from lightning_clip.models.blip.files import BlipFiles
 
 PREAMBLES = [
     "this is a picture of the bird called a",

@@ -11,23 +11,23 @@ from tempfile import TemporaryDirectory
 from measure import Cost, measure, ours, publish
 
 from lightning_clip.config.load import load_config
-from lightning_clip.data import pack
 from lightning_clip.data.load import load_dataset
+from lightning_clip.data.shards.write import image_member, write_shards
 
 PROMPTS = ("a photo of a {c}.", "This is the image of a {c}.")
 
 
-def write_shards(root: Path, images: int | None, folder: Path) -> int:
+def write_test_split(root: Path, images: int | None, folder: Path) -> int:
     """The test split in CLIP_benchmark's layout, with a shard for each of its workers."""
     dataset = load_dataset(load_config("waterbirds.yaml", {"data": {"root": str(root)}}))
     rows = dataset.table[dataset.table["split"] == "test"]
     rows = rows.sample(images, random_state=0) if images else rows
     samples = [
-        {"__key__": str(row), "cls": str(label).encode(), **pack.image_member(Path(path))}
+        {"__key__": str(row), "cls": str(label).encode(), **image_member(Path(path))}
         for row, label, path in rows[["label", "_path"]].itertuples()
     ]
     for shard in range(4):
-        pack.write_shards(samples[shard::4], iter([folder / f"test/{shard}.tar"]))
+        write_shards(samples[shard::4], iter([folder / f"test/{shard}.tar"]))
     (folder / "test/nshards.txt").write_text("4")
     (folder / "classnames.txt").write_text("\n".join(dataset.task.classes))
     return len(rows)
@@ -64,7 +64,7 @@ def main() -> None:
     peer = options.peer.absolute()
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        count = write_shards(options.root, options.images, folder / "shards")
+        count = write_test_split(options.root, options.images, folder / "shards")
         results = {"lightning_clip, empty cache": run_ours(folder, PROMPTS[0])}
         results["CLIP_benchmark --no_amp"] = run_peer(peer, folder, "--no_amp")
         if not options.float32_only:

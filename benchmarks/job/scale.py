@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from lightning_clip.cache import Cache
-from lightning_clip.data.pack import Sample, write_shards
+from lightning_clip.data.shards.write import Sample, write_shards
 
 WIDTH = 512
 TINY = {
@@ -30,7 +30,7 @@ from lightning_clip.cache import Cache
 import torch
 from lightning_clip.config.run import TrainerConfig
 from lightning_clip.models.classifier import score
-from lightning_clip.models.ranks import single_device_trainer
+from lightning_clip.devices.trainers import single_device_trainer
 
 keys = [f"{row:032x}" for row in range(int(sys.argv[1]))]
 embeddings = torch.from_numpy(Cache(Path("million"), "embeddings", {}).read_vectors(keys))

@@ -27,7 +27,8 @@ from lightning_clip.methods.base import UNKNOWN, Method, Pool
 from lightning_clip.methods.groups import group_accuracies
 from lightning_clip.methods.parts.sampling import even_rows, generator
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.text import embedder
+from lightning_clip.models.backbones.base import load_backbone
+from lightning_clip.models.text import TextEmbedder
 
 NAMES = [name for name in CATALOG if not name.startswith("blip")]
 OTHER_POOLS = {"label_free": (), "dat": ("train", "val"), "balanced": ("train",)}
@@ -45,7 +46,8 @@ def load(config: Config, embeddings: str | None) -> Encoded:
     dataset = load_dataset(config)
     rows = torch.from_numpy(np.load(embeddings.format(model=config.model.name))).float()
     assert len(rows) == len(dataset.table), "There must be one embedding per row of the table."
-    prompts = Prompts(dataset.task, embedder(config.model, config.cache_dir))
+    backbone = load_backbone(config.model, config.cache_dir)
+    prompts = Prompts(dataset.task, TextEmbedder(backbone, config.cache_dir))
     return Encoded(dataset.table, normalize(rows, dim=1), prompts, dataset.train_counts, no_picture)
 
 

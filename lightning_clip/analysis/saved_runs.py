@@ -14,7 +14,8 @@ import yaml
 
 from lightning_clip.analysis.schema import FORMAT_VERSION, labels_used, pool_used
 from lightning_clip.console import log
-from lightning_clip.data.locations import is_shard, is_url
+from lightning_clip.data.locations import is_shard
+from lightning_clip.data.remote.urls import is_url
 from lightning_clip.errors import UserError
 
 FIGURES = ("worst_group", "mean", "gap", "train_weighted_mean", "mean_of_groups")

@@ -12,13 +12,13 @@ from lightning_clip.captioning.trimming import Trimmer
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
 from lightning_clip.data.images import DECODING_VERSION
+from lightning_clip.devices.ranks import Ranks
 from lightning_clip.encoded import Captions
 from lightning_clip.errors import UserError
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.backbone import Backbone
+from lightning_clip.models.backbones.base import Backbone
 from lightning_clip.models.base import ImageModule
-from lightning_clip.models.blip_files import BlipFiles
-from lightning_clip.models.ranks import Ranks
+from lightning_clip.models.blip.files import BlipFiles
 
 
 def download(config: Config) -> None:
@@ -108,7 +108,7 @@ class _Captioner:
         return Cache(self.config.cache_dir, "captions", identity)
 
     def _load(self, preambles: Sequence[str]) -> ImageModule:
-        from lightning_clip.models.blip import BlipCaptioner  # takes seconds to import
+        from lightning_clip.models.blip.captioner import BlipCaptioner  # takes seconds to import
 
         return BlipCaptioner(self.files, self.config.blip, preambles)
 

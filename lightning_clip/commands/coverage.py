@@ -47,7 +47,7 @@ def _measures(config: Config, terms: list[str]) -> Iterator[Measure]:
     if files:
         next(read_captions(files, options.caption_field), None)  # finds a wrong column at once
     if options.language_model:  # the only measure that needs torch
-        from lightning_clip.models.hardware import device_type
+        from lightning_clip.devices.hardware import device_type
         from lightning_clip.models.language import LanguageModel
 
         model = LanguageModel(options.language_model, device_type(config.trainer))

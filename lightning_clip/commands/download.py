@@ -1,10 +1,11 @@
 """Fetch a config's data, weights and tokenizers, so that a later run needs no network."""
 
+from lightning_clip import captioning
 from lightning_clip.config.method_settings import method_class
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import load_dataset
 from lightning_clip.data.prepare import source_lock, source_of
-from lightning_clip.models.backbone import load_backbone
+from lightning_clip.models.backbones.base import load_backbone
 
 
 def run(config: Config) -> None:
@@ -14,8 +15,6 @@ def run(config: Config) -> None:
     load_backbone(config.model, config.cache_dir).fits("a photo")  # which fetches the tokenizer
     print(f"Weights and tokenizer: {config.model.name}")
     if any("captions" in method_class(name).uses for name in config.methods):
-        from lightning_clip import captioning  # transformers' models take seconds to import
-
         captioning.download(config)
         print(f"Captioner: {config.blip.model}")
     if "coverage" in config.model_fields_set and (name := config.coverage.language_model):

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from lightning_clip.config.run import Config
-from lightning_clip.data.export import export
 from lightning_clip.data.load import load_listing
+from lightning_clip.data.shards.export import export
 
 
 def run(config: Config, output: Path) -> None:

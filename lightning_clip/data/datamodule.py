@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_clip.data.images import UnreadableImageError, decode
-from lightning_clip.data.shards import Address, read_image
+from lightning_clip.data.shards.addresses import Address, read_image
 
 CPU_BATCH_SIZE = 16  # keeps activations in the processor's cache
 GPU_BATCH_SIZE = 128

@@ -9,16 +9,12 @@ import numpy as np
 import pandas as pd
 
 from lightning_clip.data.listing import Listing, name_rows
+from lightning_clip.data.locations import natural_order
 from lightning_clip.errors import UserError, some, suggest
 
 Role = Literal["label", "attribute"]
 OPTIONS = {"label": "task.classes", "attribute": "task.attributes"}
 WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0+")
-
-
-def natural_order(text: str) -> list[str | int]:
-    """A sort key that puts "9" before "10"."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", text))]
 
 
 def encode(listing: Listing, role: Role, given: list[str]) -> tuple[np.ndarray, list[str]]:

@@ -4,12 +4,14 @@ from pathlib import Path
 
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Config
-from lightning_clip.data import folders, known, sidecars
+from lightning_clip.data import folders, known
 from lightning_clip.data.demo import draw_demo
 from lightning_clip.data.listing import Listing
-from lightning_clip.data.locations import images_in, is_url, shards_in
-from lightning_clip.data.shard_labels import read_shards
-from lightning_clip.data.shard_sets import find_shards
+from lightning_clip.data.locations import images_in, shards_in
+from lightning_clip.data.remote.urls import is_url
+from lightning_clip.data.shards import sidecars
+from lightning_clip.data.shards.labels import read_shards
+from lightning_clip.data.shards.sets import find_shards
 from lightning_clip.data.tables import mentions_column
 from lightning_clip.errors import UserError, suggest
 
@@ -66,7 +68,7 @@ def _given_table(config: Config) -> Path | None:
     if location is None:
         return None
     if is_url(location):
-        from lightning_clip.data.mirror import Mirror  # its HTTP client is slow to import
+        from lightning_clip.data.remote.mirror import Mirror  # its HTTP client is slow to import
 
         return Mirror(location, config.cache_dir).file()
     if not Path(location).is_file():
@@ -78,7 +80,7 @@ def _default_root(config: Config, metadata: Path | None) -> Path:
     if config.data.dataset == DEMO:
         return draw_demo(config.cache_dir)
     if config.data.dataset:
-        from lightning_clip.data.downloads import download  # likewise
+        from lightning_clip.data.remote.downloads import download  # likewise
 
         return download(config.data.dataset, config.data.url, config.cache_dir)
     if metadata:

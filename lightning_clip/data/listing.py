@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_clip.config.data import DataConfig
-from lightning_clip.data.shards import ADDRESS_COLUMNS
+from lightning_clip.data.shards.addresses import ADDRESS_COLUMNS
 from lightning_clip.data.tables import find_column, need_column
 from lightning_clip.errors import UserError
 

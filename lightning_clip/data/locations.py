@@ -1,18 +1,18 @@
-"""Paths, patterns and URLs as users write them, and the files that they stand for."""
+"""Paths and patterns as users write them, and the files that they stand for."""
 
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from urllib.parse import SplitResult, urlsplit
 
 from braceexpand import braceexpand
 
 from lightning_clip.console import log
 from lightning_clip.data.images import IMAGE_SUFFIXES
-from lightning_clip.data.labels import natural_order
+from lightning_clip.data.remote.urls import public
 from lightning_clip.errors import UserError, some
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -20,30 +20,9 @@ UNSUPPORTED_IMAGES = {".cr2", ".dcm", ".dng", ".heic", ".heif", ".jp2", ".jxl", 
 MAX_EXPANSIONS = 100_000
 
 
-def is_url(location: str) -> bool:
-    return "://" in location
-
-
-def is_http(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
-
-
-def public(location: str) -> str:
-    """A location without the login and query that may hold a secret."""
-    if not is_url(location):
-        return location
-    parts = split_url(location)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
-def split_url(url: str) -> SplitResult:
-    """In an object store, ? is a wildcard and # is part of a name."""
-    try:
-        parts = urlsplit(url)
-    except ValueError as error:
-        raise UserError("A URL's host or login is malformed. Check its brackets.") from error
-    path = url.partition("://")[2].removeprefix(parts.netloc)
-    return parts if is_http(url) else parts._replace(path=path, query="", fragment="")
+def natural_order(text: str) -> list[str | int]:
+    """A sort key that puts "9" before "10"."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", text))]
 
 
 def is_shard(name: str) -> bool:

@@ -13,7 +13,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.console import log
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.load import load_dataset
-from lightning_clip.data.pack import with_addresses
+from lightning_clip.data.shards.pack import with_addresses
 from lightning_clip.digests import digest_json
 from lightning_clip.errors import UserError, some
 from lightning_clip.files import check_writable

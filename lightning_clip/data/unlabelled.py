@@ -7,17 +7,10 @@ import pandas as pd
 from lightning_clip.config.section import absolute
 from lightning_clip.data.folders import default_table
 from lightning_clip.data.listing import under
-from lightning_clip.data.locations import (
-    check_names,
-    expand,
-    images_in,
-    is_image,
-    is_shard,
-    is_url,
-    public,
-)
-from lightning_clip.data.shard_sets import ShardSet, find_shards, read_samples
-from lightning_clip.data.shards import ADDRESS_COLUMNS
+from lightning_clip.data.locations import check_names, expand, images_in, is_image, is_shard
+from lightning_clip.data.remote.urls import is_url, public
+from lightning_clip.data.shards.addresses import ADDRESS_COLUMNS
+from lightning_clip.data.shards.sets import ShardSet, find_shards, read_samples
 from lightning_clip.errors import UserError
 
 

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.cache import Cache
-from lightning_clip.config.run import ModelConfig
 from lightning_clip.console import progress
 from lightning_clip.digests import digest
 from lightning_clip.errors import UserError
-from lightning_clip.models.backbone import Backbone, load_backbone
+from lightning_clip.models.backbones.base import Backbone
 
 BATCH_SIZE = 64
 CHUNK_SIZE = 64 * BATCH_SIZE  # texts per cache file
@@ -52,10 +51,6 @@ def check_lengths(texts: Iterable[str], backbone: Backbone) -> None:
     for text in texts:
         if not backbone.fits(text):
             raise UserError(f"This prompt is too long for the model. Shorten it: {text!r:.200}")
-
-
-def embedder(config: ModelConfig, cache_dir: Path) -> TextEmbedder:
-    return TextEmbedder(load_backbone(config, cache_dir), cache_dir)
 
 
 def _key(text: str) -> str:

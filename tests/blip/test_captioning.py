@@ -21,7 +21,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError
 from lightning_clip.inference import classify_images
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.blip import BlipCaptioner
+from lightning_clip.models.blip.captioner import BlipCaptioner
 from lightning_clip.task import Task
 
 AUTO = {"preambles": "auto", "auto_sample": 8}

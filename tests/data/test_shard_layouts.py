@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from lightning_clip.data.export import export
 from lightning_clip.data.load import load_listing
+from lightning_clip.data.shards.export import export
 from lightning_clip.data.unlabelled import load_unlabelled
 from lightning_clip.errors import UserError
 

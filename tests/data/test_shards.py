@@ -7,8 +7,9 @@ from itertools import count
 import pytest
 import webdataset
 
-from lightning_clip.data import pack
-from lightning_clip.data.shards import addresses, index_shard, read_image
+from lightning_clip.data.shards import write
+from lightning_clip.data.shards.addresses import addresses, read_image
+from lightning_clip.data.shards.index import index_shard
 from lightning_clip.errors import UserError
 
 MEMBERS = [(f"{i}.{kind}", f"{i}".encode() * 300) for i in range(4) for kind in ("jpg", "cls")]
@@ -98,9 +99,9 @@ def test_a_shard_that_changes_while_in_use_is_not_misread(index, tmp_path):
 
 
 def test_written_shards_are_plain_webdataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(pack, "SHARD_SAMPLES", 3)
+    monkeypatch.setattr(write, "SHARD_SAMPLES", 3)
     samples = [{"__key__": str(i), "jpg": os.urandom(700)} for i in range(6)]
-    counts = pack.write_shards(samples, (tmp_path / f"{i}.tar" for i in count()))
+    counts = write.write_shards(samples, (tmp_path / f"{i}.tar" for i in count()))
     assert list(counts.values()) == [3, 3]
     read = webdataset.WebDataset([str(path) for path in counts], shardshuffle=False)
     assert [{name: sample[name] for name in ("__key__", "jpg")} for sample in read] == samples

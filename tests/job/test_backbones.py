@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from lightning_clip.config.run import ModelConfig
-from lightning_clip.models.backbone import load_backbone
+from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.models.text import TextEmbedder
 

@@ -180,7 +180,7 @@ def test_after_download_a_run_needs_no_server(cli, predict, tmp_path):
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "127.0.0.1")
-        patch.setattr("lightning_clip.data.transfer.FIRST_WAIT_SECONDS", 0)
+        patch.setattr("lightning_clip.data.remote.transfer.FIRST_WAIT_SECONDS", 0)
         with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
             Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
             remote = ("--data.root", f"http://127.0.0.1:{server.server_port}/shards")

@@ -17,7 +17,7 @@ JOB = """
 import time
 import lightning_clip.commands.predict
 from lightning_clip import ClipEncoder, cli
-from lightning_clip.models import writer
+from lightning_clip.devices import writer
 
 def slowly(self, pixels):
     time.sleep(0.04)

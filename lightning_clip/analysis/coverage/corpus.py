@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from lightning_clip.console import progress
 from lightning_clip.data.locations import SHARD_SUFFIXES, expand
-from lightning_clip.data.shards import check_end, members_of
+from lightning_clip.data.shards.index import check_end, members_of
 from lightning_clip.data.tables import find_column
 from lightning_clip.errors import UserError, some, suggest
 

@@ -17,8 +17,8 @@ from transformers.utils import logging
 from lightning_clip.config.blip import BlipConfig
 from lightning_clip.errors import UserError, some
 from lightning_clip.models.base import ImageModule
-from lightning_clip.models.blip_files import BlipFiles
-from lightning_clip.models.blip_swaps import ImageAttention, speed_up
+from lightning_clip.models.blip.files import BlipFiles
+from lightning_clip.models.blip.swaps import ImageAttention, speed_up
 
 # Images at a time: the decoder holds keys and values for every patch of each.
 CPU_CHUNK, GPU_CHUNK = 8, 64

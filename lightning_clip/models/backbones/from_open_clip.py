@@ -20,8 +20,8 @@ from torchvision.transforms import Compose, PILToTensor
 
 from lightning_clip.config.run import ModelConfig
 from lightning_clip.errors import UserError, suggest
-from lightning_clip.models.backbone import Backbone, Preprocessing
-from lightning_clip.models.speedups import speed_up
+from lightning_clip.models.backbones.base import Backbone, Preprocessing
+from lightning_clip.models.backbones.open_clip_swaps import speed_up
 from lightning_clip.models.weights import digest_weights, fetch
 
 

@@ -12,8 +12,8 @@ from lightning_clip.config.data import DataConfig
 from lightning_clip.console import log, progress
 from lightning_clip.data.images import HOW_TO_SKIP, UnreadableImageError, name_unreadable
 from lightning_clip.data.listing import ROLES, Listing
-from lightning_clip.data.pack import Sample, image_member, write_shards
-from lightning_clip.data.sidecars import PACK_FILE, PACK_VERSION, Pack
+from lightning_clip.data.shards.sidecars import PACK_FILE, PACK_VERSION, Pack
+from lightning_clip.data.shards.write import Sample, image_member, write_shards
 from lightning_clip.errors import UserError
 from lightning_clip.files import building
 

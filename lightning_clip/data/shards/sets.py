@@ -8,9 +8,11 @@ from typing import Any
 import pandas as pd
 
 from lightning_clip.console import progress
-from lightning_clip.data import sidecars
-from lightning_clip.data.locations import expand, is_shard, is_url, public, shards_in
-from lightning_clip.data.shards import ADDRESS_COLUMNS, index_shard
+from lightning_clip.data.locations import expand, is_shard, shards_in
+from lightning_clip.data.remote.urls import is_url, public
+from lightning_clip.data.shards import sidecars
+from lightning_clip.data.shards.addresses import ADDRESS_COLUMNS
+from lightning_clip.data.shards.index import index_shard
 from lightning_clip.errors import UserError, some
 
 
@@ -33,7 +35,7 @@ class Samples:
 def find_shards(location: str, cache_dir: Path) -> ShardSet:
     """The shards of a folder, file, pattern or URL. Remote ones are copied to the cache."""
     if is_url(location):
-        from lightning_clip.data.mirror import Mirror  # its HTTP client is slow to import
+        from lightning_clip.data.remote.mirror import Mirror  # its HTTP client is slow to import
 
         return ShardSet(public(location), *Mirror(location, cache_dir).shards())
     folder = Path(location)

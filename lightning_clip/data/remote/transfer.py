@@ -11,7 +11,7 @@ from fsspec.callbacks import Callback
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from lightning_clip.console import progress
-from lightning_clip.data.locations import is_http, public, split_url
+from lightning_clip.data.remote.urls import is_http, public, split_url
 from lightning_clip.errors import HOW_TO_GO_OFFLINE, UserError
 from lightning_clip.files import replacing
 

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoProcessor
 from transformers.utils import cached_file
 
 from lightning_clip.errors import UserError
-from lightning_clip.models.backbone import Backbone, Preprocessing
+from lightning_clip.models.backbones.base import Backbone, Preprocessing
 from lightning_clip.models.weights import digest_weights, fetch
 
 

@@ -11,8 +11,8 @@ from lightning_clip.data.folders import is_file
 from lightning_clip.data.known import DATASETS
 from lightning_clip.data.known.base import KnownDataset
 from lightning_clip.data.listing import name_rows
-from lightning_clip.data.locations import public
-from lightning_clip.data.transfer import fetch
+from lightning_clip.data.remote.transfer import fetch
+from lightning_clip.data.remote.urls import public
 from lightning_clip.errors import UserError
 from lightning_clip.files import building
 

@@ -46,7 +46,7 @@ class Backbone(ABC):
 def load_backbone(config: ModelConfig, cache_dir: Path) -> Backbone:
     """Only the library that has the model is imported."""
     if config.name.startswith("transformers:"):
-        from lightning_clip.models.transformers_backbone import TransformersBackbone
+        from lightning_clip.models.backbones.from_transformers import TransformersBackbone
 
         return TransformersBackbone(config.name.removeprefix("transformers:"), cache_dir)
-    return import_quickly(f"{__package__}.open_clip_backbone").OpenClipBackbone(config, cache_dir)
+    return import_quickly(f"{__package__}.from_open_clip").OpenClipBackbone(config, cache_dir)

@@ -11,7 +11,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
@@ -33,22 +33,6 @@ INDEX = pa.schema(
 )
 
 
-class Address(NamedTuple):
-    """Where an image lies, tar header included, and its hash."""
-
-    shard: str
-    start: int
-    end: int
-    digest: str
-
-
-ADDRESS_COLUMNS = [f"_{name}" for name in Address._fields]
-
-
-def addresses(rows: pd.DataFrame) -> list[Address]:
-    return list(map(Address._make, zip(*(rows[c].tolist() for c in ADDRESS_COLUMNS), strict=True)))
-
-
 def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
     """One row per sample: its key, its address columns, and the text of its cls, txt and json."""
     entry = part_folder(cache_dir, "indexes") / f"{stamp(path)}.parquet"
@@ -64,24 +48,6 @@ def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
     if not len(index):
         log.warning("%s: the shard holds no samples.", path)
     return index.to_pandas().assign(_shard=str(plain))
-
-
-def read_image(address: Address) -> bytes:
-    from webdataset.tariterators import tar_file_iterator  # imports torch
-
-    with Path(address.shard).open("rb") as shard:
-        shard.seek(address.start)
-        piece = io.BytesIO(shard.read(address.end - address.start))
-    try:
-        for member in tar_file_iterator(piece, skip_meta=None):
-            if digest(member["data"]) == address.digest:
-                return member["data"]
-    except tarfile.TarError:
-        pass
-    raise UserError(
-        f"{address.shard}: the shard changed while in use. Run the command again, and if this "
-        "recurs, first `python -m lightning_clip cache --clear shards indexes`."
-    )
 
 
 def _is_image(name: str) -> bool:

@@ -8,51 +8,30 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
 from lightning import Callback, Trainer
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.fabric.utilities.imports import _IS_INTERACTIVE
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import distributed
 
 from lightning_clip.cache import Cache
-from lightning_clip.config.run import Config, TrainerConfig
+from lightning_clip.config.run import Config
 from lightning_clip.console import progress
 from lightning_clip.data.datamodule import ShardDataModule
-from lightning_clip.data.shards import addresses
+from lightning_clip.data.shards.addresses import addresses
+from lightning_clip.devices import hardware
+from lightning_clip.devices.launchers import device_count, find_launcher, job_shape
+from lightning_clip.devices.trainers import quiet_trainer
+from lightning_clip.devices.writer import CacheWriter
 from lightning_clip.errors import UserError
-from lightning_clip.models import hardware
 from lightning_clip.models.base import ImageModule
-from lightning_clip.models.writer import CacheWriter
 
 FIRST_PASS = "LIGHTNING_CLIP_FIRST_PASS"  # tells the ranks that we start which passes are done
 PATIENCE = timedelta(days=7)  # a rank may wait out another's download or slower share
-
-
-def quiet_trainer(**options: Any) -> Trainer:
-    """A Trainer that only predicts: it writes no logs, checkpoints or bars of its own."""
-    try:
-        return Trainer(barebones=True, use_distributed_sampler=False, **options)
-    except (MisconfigurationException, TypeError) as error:
-        raise UserError(f"trainer: {' '.join(str(error).split())}") from error
-
-
-def single_device_trainer(config: TrainerConfig) -> Trainer:
-    """The first device alone, in float32, even inside a job of many ranks."""
-    first = config.devices[:1] if isinstance(config.devices, list) else 1
-    return quiet_trainer(
-        accelerator=hardware.device_type(config), devices=first, plugins=[LightningEnvironment()]
-    )
 
 
 class Ranks:
@@ -61,7 +40,7 @@ class Ranks:
     def __init__(self, config: Config, tolerates_bf16: bool = True) -> None:
         self.config = config
         self.precision = hardware.precision(config.trainer, tolerates_bf16)
-        self.devices, self.num_nodes = _shape(config.trainer)
+        self.devices, self.num_nodes = job_shape(config.trainer)
         self.job = self._trainer()
         self.device = self.job.strategy.root_device
         self.passes = 0
@@ -112,20 +91,24 @@ class Ranks:
         this_pass, self.passes = self.passes, self.passes + 1
         if self.job.world_size == 1:
             return missing
-        strategy = self.job.strategy
         if not distributed.is_initialized():
-            assert isinstance(strategy, DDPStrategy) and strategy.launcher is not None
-            assert strategy.cluster_environment is not None
-            alone = not strategy.cluster_environment.creates_processes_externally
-            if alone and self.num_nodes == 1:
+            if self._starts_the_others():
                 if not missing.any():
                     return missing  # no other rank is started until there is work for it
                 os.environ[FIRST_PASS] = str(this_pass)
             if this_pass < int(os.environ.get(FIRST_PASS, 0)):
                 return np.zeros_like(missing)
+            strategy = self.job.strategy
+            assert strategy.launcher is not None
             strategy.launcher.launch(strategy.setup_environment)
         with _collective():
             return self._broadcast(missing)
+
+    def _starts_the_others(self) -> bool:
+        """Whether this is still the job's only process."""
+        strategy = self.job.strategy
+        assert isinstance(strategy, DDPStrategy) and strategy.cluster_environment is not None
+        return self.num_nodes == 1 and not strategy.cluster_environment.creates_processes_externally
 
     def _broadcast(self, mask: np.ndarray) -> np.ndarray:
         sizes = self.job.strategy.all_gather(torch.tensor(len(mask), device=self.device))
@@ -138,13 +121,13 @@ class Ranks:
         return shared.bool().cpu().numpy()
 
     def _trainer(self, *callbacks: Callback) -> Trainer:
-        count = len(self.devices) if isinstance(self.devices, list) else self.devices
+        is_distributed = device_count(self.devices) * self.num_nodes > 1
         return quiet_trainer(
             accelerator=hardware.device_type(self.config.trainer),
             devices=self.devices,
             num_nodes=self.num_nodes,
-            strategy=DDPStrategy(timeout=PATIENCE) if count * self.num_nodes > 1 else "auto",
-            plugins=[_launcher() or LightningEnvironment()],
+            strategy=DDPStrategy(timeout=PATIENCE) if is_distributed else "auto",
+            plugins=[find_launcher() or LightningEnvironment()],
             precision=self.precision,
             callbacks=list(callbacks),
         )
@@ -156,36 +139,3 @@ def _collective() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise UserError("Another rank stopped, and its output says why. Work is cached.") from error
-
-
-def _launcher() -> ClusterEnvironment | None:
-    """torchrun or SLURM, if one of them started the ranks."""
-    if TorchElasticEnvironment.detect():
-        return TorchElasticEnvironment()
-    if SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1:
-        if "SLURM_NTASKS_PER_NODE" not in os.environ:
-            raise UserError("Ask SLURM for --ntasks-per-node, one task for each GPU, not --ntasks.")
-        return SLURMEnvironment(auto_requeue=False)
-    return None
-
-
-def _shape(config: TrainerConfig) -> tuple[int | list[int], int]:
-    """Devices per node, and nodes. Under a launcher they must be the ones that it started."""
-    if (launcher := _launcher()) is None:
-        is_script = not _IS_INTERACTIVE  # a notebook cannot be started again for each rank
-        every = (
-            torch.cuda.device_count() if is_script and hardware.device_type(config) == "cuda" else 1
-        )
-        return every if config.devices == "auto" else config.devices, config.num_nodes or 1
-    nodes_variable = (
-        "SLURM_NNODES" if isinstance(launcher, SLURMEnvironment) else "GROUP_WORLD_SIZE"
-    )
-    nodes = config.num_nodes or int(os.environ.get(nodes_variable, 1))
-    devices = launcher.world_size() // nodes if config.devices == "auto" else config.devices
-    count = len(devices) if isinstance(devices, list) else devices
-    if count * nodes != launcher.world_size():
-        raise UserError(
-            f"The launcher started {launcher.world_size()} ranks, but trainer.devices and "
-            f"trainer.num_nodes ask for {count} x {nodes}. Leave both out."
-        )
-    return devices, nodes

@@ -12,17 +12,16 @@ from urllib.parse import quote
 
 from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
-from lightning_clip.data import sidecars
-from lightning_clip.data.labels import natural_order
-from lightning_clip.data.locations import (
-    expand_braces,
-    is_http,
-    is_pattern,
-    is_shard,
-    public,
-    split_url,
+from lightning_clip.data.locations import expand_braces, is_pattern, is_shard, natural_order
+from lightning_clip.data.remote.transfer import (
+    RefusedError,
+    UnreachableError,
+    fetch,
+    matches,
+    version,
 )
-from lightning_clip.data.transfer import RefusedError, UnreachableError, fetch, matches, version
+from lightning_clip.data.remote.urls import is_http, public, split_url
+from lightning_clip.data.shards import sidecars
 from lightning_clip.digests import digest_json
 from lightning_clip.errors import UserError
 from lightning_clip.files import replacing

@@ -10,7 +10,6 @@ import pandas as pd
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
-from lightning_clip.data import sidecars
 from lightning_clip.data.listing import (
     ROLES,
     Listing,
@@ -21,7 +20,8 @@ from lightning_clip.data.listing import (
     with_roles,
 )
 from lightning_clip.data.locations import is_image
-from lightning_clip.data.shard_sets import ShardSet, read_samples
+from lightning_clip.data.shards import sidecars
+from lightning_clip.data.shards.sets import ShardSet, read_samples
 from lightning_clip.data.splits import SPLIT_NAMES
 from lightning_clip.data.tables import find_column, need_column, read_table
 from lightning_clip.errors import UserError, some

@@ -1,0 +1,1 @@
+"""Fetching shards, tables and known datasets into the cache."""

@@ -1,0 +1,1 @@
+"""WebDataset shards: checking and indexing them, reading their labels, and writing them."""

@@ -1,0 +1,1 @@
+"""Pretrained image-text models behind one interface, whichever library they come from."""

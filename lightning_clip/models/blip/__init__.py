@@ -1,0 +1,1 @@
+"""The frozen captioner and its files."""

@@ -14,7 +14,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Pool, Queries
 from lightning_clip.methods.blip_clip import BlipClipCaption, BlipClipImage
-from lightning_clip.methods.parts.attributes import completed_attributes
+from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.sampling import even_rows, stratified_folds
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.task import Task
@@ -35,7 +35,7 @@ def candidates(task: Task) -> list[str]:
     """Preambles in order of preference, which settles ties."""
     prompts = [re.findall(r"[\w'-]+", texts[0].lower()) for texts in task.class_texts()]
     noun = _noun(task, prompts)
-    opening = " ".join(_shared(prompts)[:MAX_OPENING_WORDS])
+    opening = " ".join(_shared_start(prompts)[:MAX_OPENING_WORDS])
     found = [template.format(noun) for template in ABOUT_A_NOUN if noun]
     return list(dict.fromkeys(filter(None, [*found, opening, *ABOUT_ANYTHING])))
 
@@ -43,18 +43,23 @@ def candidates(task: Task) -> list[str]:
 def _noun(task: Task, prompts: list[list[str]]) -> str:
     """What the classes are kinds of: the end of waterbird, big cat or blond hair."""
     names = [task.phrase(name).lower().replace("_", " ").split() for name in task.classes]
-    if words := _shared([name[::-1] for name in names]):
-        return words[0]
-    ending = "".join(_shared(["".join(name)[::-1] for name in names]))[::-1]
+    if words := _shared_end(names):
+        return words[-1]
+    ending = "".join(_shared_end(["".join(name) for name in names]))
     if len(ending) >= MIN_SHARED_LETTERS:
         return ending
-    return next(iter(_shared([prompt[::-1] for prompt in prompts])), "")
+    words = _shared_end(prompts)
+    return words[-1] if words else ""
 
 
-def _shared(texts: Sequence[Sequence[str]]) -> list[str]:
+def _shared_start(texts: Sequence[Sequence[str]]) -> list[str]:
     """The words, or letters, that all of the texts start with."""
     places = zip(*texts, strict=False)
     return [items[0] for items in takewhile(lambda items: len(set(items)) == 1, places)]
+
+
+def _shared_end(texts: Sequence[Sequence[str]]) -> list[str]:
+    return _shared_start([text[::-1] for text in texts])[::-1]
 
 
 @dataclass(frozen=True)
@@ -88,9 +93,8 @@ def draw_sample(
         units=torch.tensor(part["unit"].to_numpy()),
         seed=config.seed,
     )
-    task = prompts.task
-    groups = pool.labels * max(len(task.attributes), 1) + completed_attributes(prompts, pool)
-    size = max(config.blip.auto_sample, MIN_PER_CLASS * len(task.classes))
+    groups = with_attributes(prompts, pool).groups()
+    size = max(config.blip.auto_sample, MIN_PER_CLASS * len(prompts.task.classes))
     chosen = even_rows(groups, size, config.seed)
     return Sample(rows[chosen], pool[chosen], groups[chosen])
 

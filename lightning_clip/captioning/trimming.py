@@ -43,11 +43,11 @@ class Trimmer:
         completion = completion.replace(" - ", "-")
         if self.max_words is None:
             return completion
-        ending = re.findall(r"^\w*", completion)[0]
-        words = takewhile(
-            lambda word: word not in self.links, WORD.findall(completion, len(ending))
-        )
-        kept = [word for word, _ in groupby(words) if word not in self.banned]  # BLIP stutters
+        ending = re.findall(r"^\w*", completion)[0]  # of the preamble's last word
+        words = WORD.findall(completion[len(ending) :])
+        subject = takewhile(lambda word: word not in self.links, words)
+        without_repeats = [word for word, _ in groupby(subject)]  # BLIP stutters
+        kept = [word for word in without_repeats if word not in self.banned]
         return " ".join([ending, *kept[: self.max_words]])
 
 

@@ -16,7 +16,7 @@ BUILT_IN = "lightning_clip.methods"
 def method_class(name: str) -> Any:
     """The class behind a built-in name, or behind package.module.Class."""
     if name in CATALOG:
-        return resolve_name(f"{BUILT_IN}.{CATALOG[name][0].replace('.', ':')}")
+        return resolve_name(f"{BUILT_IN}.{CATALOG[name].path}")
     if "." not in name:
         raise UserError(f"There is no method {name!r}. {suggest(name, CATALOG)}")
     try:
@@ -30,14 +30,14 @@ def method_class(name: str) -> Any:
 
 def method_name(method: object) -> str:
     """The name under which a config asks for this method."""
-    path = f"{type(method).__module__}.{type(method).__qualname__}"
-    built_in = {f"{BUILT_IN}.{entry[0]}": name for name, entry in CATALOG.items()}
-    return built_in.get(path, path)
+    module, class_name = type(method).__module__, type(method).__qualname__
+    names = {f"{BUILT_IN}.{entry.path}": name for name, entry in CATALOG.items()}
+    return names.get(f"{module}:{class_name}", f"{module}.{class_name}")
 
 
 def checked_settings(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """All settings of a method: the given ones in their declared types, and the defaults."""
-    schema = CATALOG[name][1] if name in CATALOG else method_class(name)
+    schema = CATALOG[name].settings if name in CATALOG else method_class(name)
     known = [field.name for field in fields(schema)]
     for key in settings:
         if key not in known:

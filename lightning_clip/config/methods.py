@@ -1,7 +1,7 @@
 """Each method's name and settings, apart from its maths so that checking them needs no torch."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt
 
@@ -98,24 +98,28 @@ class BalancedSettings:
     pool: Splits = ("train", "val")
 
 
-CATALOG: dict[str, tuple[str, type]] = {
-    "zero_shot": ("zero_shot.ZeroShot", NoSettings),
-    "group_prompts": ("group_prompts.GroupPrompts", NoSettings),
-    "fine_grained": ("fine_grained.FineGrained", NoSettings),
-    "dat": ("dat.Dat", DatSettings),
-    "dat_star": ("dat_star.DatStar", DatStarSettings),
-    "tie": ("tie.Tie", TrainPoolSettings),
-    "tie_star": ("tie_star.TieStar", TrainPoolSettings),
-    "orth_cali": ("orth_cali.OrthCali", OrthCaliSettings),
-    "roboshot": ("roboshot.RoboShot", RoboShotSettings),
-    "linear_probe": ("linear_probe.LinearProbe", LinearProbeSettings),
-    "dfr": ("dfr.Dfr", DfrSettings),
-    "dat_ensemble": ("dat_ensemble.DatEnsemble", DatEnsembleSettings),
-    "label_free": ("label_free.LabelFree", LabelFreeSettings),
-    "balanced": ("balanced.Balanced", BalancedSettings),
-    "balanced_star": ("balanced_star.BalancedStar", BalancedSettings),
-    "auto": ("auto.Auto", BalancedSettings),
-    "blip_clip_image": ("blip_clip.BlipClipImage", BlipClipSettings),
-    "blip_clip_caption": ("blip_clip.BlipClipCaption", BlipClipSettings),
+class BuiltIn(NamedTuple):
+    path: str  # module:Class, under lightning_clip.methods
+    settings: type  # the dataclass that the method inherits
+
+
+CATALOG = {
+    "zero_shot": BuiltIn("zero_shot:ZeroShot", NoSettings),
+    "group_prompts": BuiltIn("group_prompts:GroupPrompts", NoSettings),
+    "fine_grained": BuiltIn("fine_grained:FineGrained", NoSettings),
+    "dat": BuiltIn("dat:Dat", DatSettings),
+    "dat_star": BuiltIn("dat_star:DatStar", DatStarSettings),
+    "tie": BuiltIn("tie:Tie", TrainPoolSettings),
+    "tie_star": BuiltIn("tie_star:TieStar", TrainPoolSettings),
+    "orth_cali": BuiltIn("orth_cali:OrthCali", OrthCaliSettings),
+    "roboshot": BuiltIn("roboshot:RoboShot", RoboShotSettings),
+    "linear_probe": BuiltIn("linear_probe:LinearProbe", LinearProbeSettings),
+    "dfr": BuiltIn("dfr:Dfr", DfrSettings),
+    "dat_ensemble": BuiltIn("dat_ensemble:DatEnsemble", DatEnsembleSettings),
+    "label_free": BuiltIn("label_free:LabelFree", LabelFreeSettings),
+    "balanced": BuiltIn("balanced:Balanced", BalancedSettings),
+    "balanced_star": BuiltIn("balanced_star:BalancedStar", BalancedSettings),
+    "auto": BuiltIn("auto:Auto", BalancedSettings),
+    "blip_clip_image": BuiltIn("blip_clip:BlipClipImage", BlipClipSettings),
+    "blip_clip_caption": BuiltIn("blip_clip:BlipClipCaption", BlipClipSettings),
 }
-"""A method's name, its class under `lightning_clip.methods`, and the settings it inherits."""

@@ -1,7 +1,8 @@
 """The method with the best cross-validated worst group, among those that the labels allow."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import torch
@@ -15,7 +16,7 @@ from lightning_clip.methods.dat import MIN_REFERENCES, Dat
 from lightning_clip.methods.group_prompts import GroupPrompts
 from lightning_clip.methods.groups import rows_by_group
 from lightning_clip.methods.label_free import LabelFree
-from lightning_clip.methods.parts.attributes import completed_attributes
+from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.zero_shot import ZeroShot
 
@@ -56,18 +57,17 @@ class Auto(BalancedSettings, Method):
         self.choice, self.chosen = "balanced", balanced
         if not len(held.pool):
             return
-        groups = _groups(prompts, held.pool)
+        by_attribute = prompts.task.worst_over == "attributes"
+        groups = held.pool.attributes if by_attribute else held.pool.groups()
         own, own_error = _worst_group(held.predictions == held.pool.labels, groups)
         self.worst_groups["balanced"] = best = own
         for name, rival, predictions in _rivals(prompts, balanced, held):
             worst, error = _worst_group(predictions == held.pool.labels, groups)
             self.worst_groups[name] = worst
-            if worst > max(best, own + REQUIRED_LEAD * (own_error**2 + error**2) ** 0.5):
+            if worst > best and worst > own + REQUIRED_LEAD * math.hypot(own_error, error):
                 self.choice, self.chosen, best = name, rival, worst
-        if isinstance(self.chosen, Dat):
-            labelled = pool[pool.labels != UNKNOWN]
-            labelled = replace(labelled, attributes=completed_attributes(prompts, labelled))
-            self.chosen.fit(prompts, labelled)
+        if isinstance(self.chosen, Dat):  # so far it was fitted on folds only
+            self.chosen.fit(prompts, with_attributes(prompts, pool.labelled()))
 
 
 def _rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Candidate]:
@@ -79,10 +79,11 @@ def _rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Can
     for name, method in unsupervised.items():
         yield name, method, method.score(Queries(held.pool.embeddings)).argmax(1)
     if len(held.pool.labels.unique()) == len(prompts.task.classes):
-        yield from _dat_rivals(prompts, held, balanced)
+        yield from _dat_rivals(prompts, balanced, held)
 
 
-def _dat_rivals(prompts: Prompts, held: HeldOut, balanced: Balanced) -> Iterator[Candidate]:
+def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Candidate]:
+    """One for each lambda, unfitted; none if some fold leaves too little to fit on."""
     predictions = torch.empty(len(LAMBDAS), len(held.pool), dtype=torch.int64)
     for fold in held.folds.unique():
         inside = held.folds == fold
@@ -97,12 +98,6 @@ def _dat_rivals(prompts: Prompts, held: HeldOut, balanced: Balanced) -> Iterator
             predictions[index, inside] = dat.class_scores(embeddings, group_scores).argmax(1)
     for lambda_, predicted in zip(LAMBDAS, predictions, strict=True):
         yield f"dat with lambda {lambda_:g}", Dat(lambda_=lambda_, pool=balanced.pool), predicted
-
-
-def _groups(prompts: Prompts, pool: Pool) -> Tensor:
-    if prompts.task.worst_over == "attributes":
-        return pool.attributes
-    return pool.labels * max(len(prompts.task.attributes), 1) + pool.attributes
 
 
 def _worst_group(correct: Tensor, groups: Tensor) -> tuple[float, float]:

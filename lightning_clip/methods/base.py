@@ -36,8 +36,18 @@ class Pool:
         return len(self.embeddings)
 
     def __getitem__(self, rows: Tensor) -> "Pool":
-        parts: dict[str, Any] = {k: v[rows] for k, v in vars(self).items() if isinstance(v, Tensor)}
-        return replace(self, **parts)
+        chosen: dict[str, Any] = {
+            name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, **chosen)
+
+    def labelled(self) -> "Pool":
+        """The rows that have a class."""
+        return self[self.labels != UNKNOWN]
+
+    def groups(self) -> Tensor:
+        """[N]: a number for each pair of class and attribute, in a pool that has no blank."""
+        return self.labels * (self.attributes.max() + 1) + self.attributes
 
 
 @dataclass(frozen=True)
@@ -101,10 +111,14 @@ class Method(ABC):
     def state(self) -> dict[str, Any]:
         """What `fit` set."""
         settings = self.settings()
-        return {k: v for k, v in vars(self).items() if k not in settings and k[0] != "_"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in settings and not name.startswith("_")
+        }
 
     def to(self, device: torch.device) -> Self:
-        """A copy that scores on `device`."""
+        """A copy that scores on `device`. What was derived is dropped, to be rebuilt there."""
         moved = copy.copy(self)
         moved.__dict__ = self.settings() | {
             name: value.to(device) if isinstance(value, Tensor | Method) else value

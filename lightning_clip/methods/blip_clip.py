@@ -17,7 +17,7 @@ from lightning_clip.config.blip import BlipClipSettings
 from lightning_clip.config.method_settings import method_name
 from lightning_clip.console import log
 from lightning_clip.errors import some
-from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.base import Input, Method, Pool, Queries
 from lightning_clip.methods.parts.attributes import attribute_span
 from lightning_clip.methods.parts.subspaces import without
 from lightning_clip.methods.prompts import Prompts
@@ -39,7 +39,7 @@ class BlipClip(BlipClipSettings, Method):
             log.warning(
                 f"{method_name(self)} has no image of {some(unseen)}, so it never predicts them."
             )
-        return self.remember(prompts, pool[pool.labels != UNKNOWN])
+        return self.remember(prompts, pool.labelled())
 
     def remember(self, prompts: Prompts, pool: Pool) -> Self:
         """`fit` without its checks, for a pool whose classes are all known."""
@@ -47,10 +47,11 @@ class BlipClip(BlipClipSettings, Method):
         labels = one_hot(pool.labels, len(prompts.task.classes)).float()
         sets = [_distinct(captions, labels) for captions in self._sets(pool.captions).unbind(1)]
         self.sizes = [len(captions) for captions, _ in sets]
-        self.captions, self.counts = map(torch.cat, zip(*sets, strict=True))  # [R, D], [R, C]
+        self.captions = torch.cat([captions for captions, _ in sets])  # [R, D], set after set
+        self.counts = torch.cat([counts for _, counts in sets])  # [R, C]
         # [K, D]; the attributes' words say which directions to ignore, so no label is needed.
         self.spurious = attribute_span(prompts) if self.vote == "balanced" else self.captions[:0]
-        vars(self).pop("_indices", None)
+        vars(self).pop("_indices", None)  # an earlier fit's
         return self
 
     def score(self, queries: Queries) -> Tensor:
@@ -68,7 +69,8 @@ class BlipClip(BlipClipSettings, Method):
             shares.append(normalize(votes, p=1, dim=1))
         return torch.stack(shares).mean(0)
 
-    def _sets(self, captions: Tensor) -> Tensor:  # [N, P, D] -> [N, sets, D]
+    def _sets(self, captions: Tensor) -> Tensor:
+        """[N, P, D] -> [N, sets, D]: each preamble votes by itself, or their mean votes once."""
         if self.merge == "votes":
             return captions
         return normalize(captions.mean(1, keepdim=True), dim=2)

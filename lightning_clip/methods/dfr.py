@@ -11,9 +11,10 @@ from lightning_clip.config.methods import DfrSettings
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Input, Pool
 from lightning_clip.methods.groups import group_accuracies, rows_by_group
-from lightning_clip.methods.linear_probe import Probe, classes_to_learn, coefficients_of
+from lightning_clip.methods.parts.probe import Probe, coefficients_of
 from lightning_clip.methods.parts.sampling import even_rows, stratified_folds
 from lightning_clip.methods.prompts import Prompts
+from lightning_clip.task import Task
 
 
 @dataclass
@@ -24,17 +25,10 @@ class Dfr(DfrSettings, Probe):
         """Train gives the standardisation and val the fit; where one is missing, the other does."""
         self.check_pool(pool.labels)
         self.standardise_on(pool.embeddings if pool.is_val.all() else pool.embeddings[~pool.is_val])
-        members = rows_by_group(prompts.task, pool.labels, pool.attributes)
-        in_val = [rows[pool.is_val[rows]] for rows in members]
-        members = [rows for rows in (in_val if any(map(len, in_val)) else members) if len(rows)]
-        if not members:
-            raise UserError(
-                "dfr needs images with both a class and an attribute label, and found none. "
-                "Fill in the attributes, or use balanced, which infers them."
-            )
+        members = _members(prompts.task, pool)
         groups = torch.repeat_interleave(torch.tensor([len(rows) for rows in members]))
         pool = pool[torch.cat(members)]
-        seen = classes_to_learn("dfr", pool)
+        seen = self.classes_to_learn(pool)
         self.chosen_c = self._choose_c(pool, groups)
         draws = [self._draw(pool, groups, self.chosen_c, draw) for draw in range(self.draws)]
         self.adopt(torch.stack(draws).mean(0), seen, len(prompts.task.classes))
@@ -49,11 +43,10 @@ class Dfr(DfrSettings, Probe):
             return self.cs[0]
 
         def worst_group(c: float) -> float:
-            rows = self._draw(fitted, groups[first], c, 0)
-            logits = self.standardised(held.embeddings) @ rows[:, :-1].T + rows[:, -1]
-            return float(
-                group_accuracies(seen[logits.argmax(1)] == held.labels, groups[~first]).min()
-            )
+            coefficients = self._draw(fitted, groups[first], c, draw=0)
+            weight, bias = coefficients[:, :-1], coefficients[:, -1]
+            predictions = seen[(self.standardised(held.embeddings) @ weight.T + bias).argmax(1)]
+            return float(group_accuracies(predictions == held.labels, groups[~first]).min())
 
         return max(self.cs, key=worst_group)
 
@@ -67,5 +60,18 @@ class Dfr(DfrSettings, Probe):
         if len(seen) == 2:
             return coefficients_of(model.fit(features, labels.numpy()))
         # liblinear takes two classes at a time: each against the rest.
-        rest = [coefficients_of(model.fit(features, (labels == y).numpy())) for y in seen]
-        return torch.stack([pair[1] - pair[0] for pair in rest])
+        pairs = [coefficients_of(model.fit(features, (labels == y).numpy())) for y in seen]
+        return torch.stack([own - rest for rest, own in pairs])
+
+
+def _members(task: Task, pool: Pool) -> list[Tensor]:
+    """The rows of each group that has any: those in val, or if val has none, all."""
+    members = rows_by_group(task, pool.labels, pool.attributes)
+    in_val = [rows[pool.is_val[rows]] for rows in members]
+    for groups in (in_val, members):
+        if filled := [rows for rows in groups if len(rows)]:
+            return filled
+    raise UserError(
+        "dfr needs images with both a class and an attribute label, and found none. "
+        "Fill in the attributes, or use balanced, which infers them."
+    )

@@ -10,9 +10,15 @@ from torch.nn.functional import one_hot
 
 from lightning_clip.config.methods import LabelFreeSettings
 from lightning_clip.methods.base import Method, Pool, Queries
-from lightning_clip.methods.parts.attributes import SAMPLE, attribute_span, completed_attributes
+from lightning_clip.methods.parts.attributes import attribute_span, with_attributes
 from lightning_clip.methods.parts.effects import SoftModel
-from lightning_clip.methods.parts.sampling import CHUNK, FOLDS, random_rows, stratified_folds
+from lightning_clip.methods.parts.sampling import (
+    CHUNK,
+    FOLDS,
+    SAMPLE,
+    random_rows,
+    stratified_folds,
+)
 from lightning_clip.methods.parts.subspaces import without
 from lightning_clip.methods.prompts import Prompts
 
@@ -75,10 +81,10 @@ class LabelFree(LabelFreeSettings, Method):
         self.bias = torch.zeros(len(names))
         if len(pool) < 2:
             return None
-        rows = random_rows(torch.ones(len(pool), dtype=torch.bool), SAMPLE, pool.seed)
+        rows = random_rows(len(pool), SAMPLE, pool.seed)
         embeddings = pool.embeddings[rows]
         guessed = replace(pool[rows], labels=self.score(Queries(embeddings)).argmax(1))
-        attributes = one_hot(completed_attributes(prompts, guessed)).float()
+        attributes = one_hot(with_attributes(prompts, guessed).attributes).float()
         model = SoftModel(without(embeddings, spurious))
         self.bias = -CENTRING * model.centre @ self.weight
         prototypes = _Prototypes(model, attributes, self.weight, self.bias)

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from lightning_clip.config.methods import Pairs, RoboShotSettings
 from lightning_clip.methods.base import Method, Pool, Queries
 from lightning_clip.methods.groups import need_attributes
-from lightning_clip.methods.parts.subspaces import orthonormal, without
+from lightning_clip.methods.parts.subspaces import orthonormal, span_of_differences, without
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.task import Task
 
@@ -25,7 +25,7 @@ class RoboShot(RoboShotSettings, Method):
         if self.harmful or not prompts.task.attributes:
             self.removed = _directions(prompts, self.harmful)  # [K, D]
         else:
-            self.removed = orthonormal(prompts.attributes[1:] - prompts.attributes[0])
+            self.removed = span_of_differences(prompts.attributes)
         self.amplified = _directions(prompts, self.helpful)
         return self
 
@@ -37,6 +37,7 @@ class RoboShot(RoboShotSettings, Method):
 
 
 def _directions(prompts: Prompts, pairs: Pairs) -> Tensor:
+    """[K, D] orthonormal, from the difference within each pair of prompts."""
     if not pairs:
         return prompts.classes[:0].clone()
     embeddings = prompts.embed([text for pair in pairs for text in pair])

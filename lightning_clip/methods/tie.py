@@ -1,4 +1,8 @@
-"""TIE: move each image back along its attribute's prompt, then classify zero-shot."""
+"""TIE: move each image back along its attribute's prompt, then classify zero-shot.
+
+An image z of attribute a becomes z - m[a] v[a]. v[a] is the attribute's prompt, and m[a] the mean
+cosine to it of the pool's images of that attribute.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -34,9 +38,10 @@ class Tie(TrainPoolSettings, Method):
                 f"tie needs attribute labels, and no image in {' or '.join(self.pool)} has one. "
                 "Use tie_star, which infers them."
             )
-        cosines = (pool.embeddings @ self.attributes.T)[known, attributes[known]]
-        totals = attributes[known].bincount(cosines, minlength=len(self.attributes))
-        counts = attributes[known].bincount(minlength=len(self.attributes))
+        own = attributes[known]
+        cosines = (pool.embeddings @ self.attributes.T)[known, own]  # each with its own prompt
+        totals = own.bincount(weights=cosines, minlength=len(self.attributes))
+        counts = own.bincount(minlength=len(self.attributes))
         self.shifts = totals / counts.clamp_min(1)  # [M]; 0 for an attribute with no image
         return self
 

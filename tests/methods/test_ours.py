@@ -8,10 +8,11 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.nn.functional import cross_entropy, one_hot
 from torch.testing import assert_close
 
-from lightning_clip.methods.balanced import Balanced, _Problem
+from lightning_clip.methods.balanced import Balanced
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.parts.attributes import completed_attributes
+from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.calibration import blend, equalising_offsets
+from lightning_clip.methods.parts.discriminant import GroupDiscriminant
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
 from lightning_clip.methods.parts.sampling import even_rows, stratified_folds
 from lightning_clip.methods.parts.storage import take_apart
@@ -58,7 +59,7 @@ def test_labels_too_few_to_hold_out_do_not_spoil_good_prompts(make_world, name, 
 def test_two_images_that_the_prompts_score_alike_do_not_magnify_them(make_world):
     pool = make_world([[1], [1]]).pool
     pool = replace(pool, attributes=torch.zeros_like(pool.labels))
-    weight, *_ = _Problem(pool, torch.tensor([[0, 1], [0, 1.001]])).solve()
+    weight, *_ = GroupDiscriminant(pool, torch.tensor([[0, 1], [0, 1.001]])).solve()
     assert weight[-2:].abs().max() < 10
 
 
@@ -90,7 +91,7 @@ def test_held_out_scores_do_not_see_copies_in_the_same_unit(world):
 
 def test_reading_the_pool_in_pieces_changes_nothing(world, monkeypatch):
     whole = world.scores(world.fit("balanced"))
-    monkeypatch.setattr("lightning_clip.methods.balanced.CHUNK", 17)
+    monkeypatch.setattr("lightning_clip.methods.parts.discriminant.CHUNK", 17)
     assert_close(world.scores(world.fit("balanced")), whole, atol=1e-2, rtol=1e-2)
 
 
@@ -130,7 +131,7 @@ def test_auto_keeps_balanced_unless_a_rival_is_clearly_better(make_world):
 def test_blank_attributes_are_inferred(make_world, sizes):
     world = make_world(sizes)
     blank = replace(world.pool, attributes=torch.full_like(world.pool.labels, UNKNOWN))
-    found = completed_attributes(world.prompts, blank)
+    found = with_attributes(world.prompts, blank).attributes
     assert (found == world.pool.attributes).float().mean() > 0.98
 
 
@@ -138,7 +139,7 @@ def test_known_attributes_stay_and_overrule_the_prompts(world):
     truth = 1 - world.pool.attributes
     given = truth.where(torch.arange(len(truth)) < 60, UNKNOWN)
     given[0] = 1 - given[0]
-    found = completed_attributes(world.prompts, replace(world.pool, attributes=given))
+    found = with_attributes(world.prompts, replace(world.pool, attributes=given)).attributes
     assert torch.equal(found[:60], given[:60])
     assert (found == truth).float().mean() > 0.97
 

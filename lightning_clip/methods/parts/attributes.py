@@ -1,16 +1,17 @@
 """Reading the spurious attribute off images that are not labelled with it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.methods.base import UNKNOWN, Pool
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
-from lightning_clip.methods.parts.sampling import random_rows
-from lightning_clip.methods.parts.subspaces import orthonormal
+from lightning_clip.methods.parts.sampling import SAMPLE, random_rows
+from lightning_clip.methods.parts.subspaces import span_of_differences
 from lightning_clip.methods.prompts import Prompts
 
-SAMPLE = 20_000  # rows that the directions are learnt from
 ROUNDS = 3
 SHRINKAGE = 8
 MIXTURE_STEPS = 15
@@ -26,35 +27,49 @@ def attribute_embeddings(prompts: Prompts) -> Tensor:
     return normalize(total.index_add(0, wordings.parents, wordings.embeddings), dim=1)
 
 
-def completed_attributes(prompts: Prompts, pool: Pool) -> Tensor:
-    """[N]: the attributes of a pool whose classes are all known, with the blanks inferred.
+def attribute_span(prompts: Prompts) -> Tensor:
+    """[K, D] orthonormal directions in which the attributes' wordings differ."""
+    if not prompts.task.attributes:
+        return prompts.classes[:0]
+    texts = prompts.wordings.embeddings if prompts.task.attribute_wordings else prompts.attributes
+    return span_of_differences(texts)
 
-    The prompts give a first guess. Then, in turn, the guess gives the direction in which the
-    attribute moves images of one class, and that direction gives a better guess.
+
+def with_attributes(prompts: Prompts, pool: Pool) -> Pool:
+    """A pool whose classes are all known, with its blank attributes inferred.
+
+    In turn, a guess gives the direction in which the attribute moves images of one class, and that
+    direction gives a better guess.
     """
-    count = len(prompts.task.attributes)
-    known = pool.attributes != UNKNOWN
-    if count < 2:
-        return torch.zeros_like(pool.attributes)
-    if known.all():
-        return pool.attributes
-    if pool.attributes[known].bincount(minlength=count).min() >= ENOUGH_KNOWN:
-        examples = pool[random_rows(known, SAMPLE, pool.seed)]
-        given = one_hot(examples.attributes, count).float()
-        directions = _directions(SoftModel(examples.embeddings), examples.labels, given)
-    else:
-        directions = attribute_embeddings(prompts).T
-    sample = pool[random_rows(torch.ones_like(known), SAMPLE, pool.seed)]
+    if len(prompts.task.attributes) < 2:
+        return replace(pool, attributes=torch.zeros_like(pool.attributes))
+    if (pool.attributes != UNKNOWN).all():
+        return pool
+    directions = _first_directions(prompts, pool)
+    sample = pool[random_rows(len(pool), SAMPLE, pool.seed)]
     model = SoftModel(sample.embeddings)
     for step in range(ROUNDS):
         # The first guess is rough, and would be swamped by each class's own attribute shares.
         strata = sample.labels if step else torch.zeros_like(sample.labels)
         guess = _mixture(sample.embeddings @ directions, strata, sample.attributes)
         directions = _directions(model, sample.labels, guess)
-    return _mixture(pool.embeddings @ directions, pool.labels, pool.attributes).argmax(1)
+    guess = _mixture(pool.embeddings @ directions, pool.labels, pool.attributes)
+    return replace(pool, attributes=guess.argmax(1))
+
+
+def _first_directions(prompts: Prompts, pool: Pool) -> Tensor:
+    """[D, M], from the known attributes if there are enough, or else from the prompts."""
+    count = len(prompts.task.attributes)
+    known = (pool.attributes != UNKNOWN).nonzero().flatten()
+    if pool.attributes[known].bincount(minlength=count).min() < ENOUGH_KNOWN:
+        return attribute_embeddings(prompts).T
+    examples = pool[known[random_rows(len(known), SAMPLE, pool.seed)]]
+    given = one_hot(examples.attributes, count).float()
+    return _directions(SoftModel(examples.embeddings), examples.labels, given)
 
 
 def _directions(model: SoftModel, labels: Tensor, attributes: Tensor) -> Tensor:
+    """[D, M] that tell the attributes apart within a class, from their probabilities [N, M]."""
     effects = model.effects(one_hot(labels).float(), attributes)
     floor = SHRINKAGE * model.doubt * effects.spread
     return linear_discriminant(effects.attributes, effects.noise, floor)[0]
@@ -63,7 +78,8 @@ def _directions(model: SoftModel, labels: Tensor, attributes: Tensor) -> Tensor:
 def _mixture(scores: Tensor, strata: Tensor, given: Tensor) -> Tensor:
     """[N, M] probabilities from badly calibrated scores [N, M].
 
-    One Gaussian per attribute, with a shared covariance, and shares that differ between strata.
+    Expectation-maximisation of one Gaussian per attribute, with a shared covariance and shares
+    that differ between `strata` [N]. Rows whose attribute is `given` [N] keep it.
     """
     count = scores.shape[1]
     scores = scores.double() - scores.mean(0)
@@ -81,11 +97,3 @@ def _mixture(scores: Tensor, strata: Tensor, given: Tensor) -> Tensor:
         logits = points @ weight + bias + shares.log()[strata]
         guess = logits.softmax(1).where(blank, fixed)
     return guess.float()
-
-
-def attribute_span(prompts: Prompts) -> Tensor:
-    """[K, D] orthonormal directions in which the attributes' wordings differ."""
-    if not prompts.task.attributes:
-        return prompts.classes[:0]
-    texts = prompts.wordings.embeddings if prompts.task.attribute_wordings else prompts.attributes
-    return orthonormal(texts[1:] - texts[0])

@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
 NEWTON_STEPS = 10
-MAX_STEP = 1.5
+MAX_STEP = 1.5  # a full Newton step can overshoot where the classes are separable
 OFFSET_STEPS = 40
 OFFSET_RATE = 0.5
-OFFSET_DECAY = 0.15
-SMOOTHING = 0.5  # in logits
+OFFSET_DECAY = 0.15  # pulls the offsets towards zero
+SMOOTHING = 0.5  # in logits: a row this near the boundary counts as part of an error
 IMAGINED_ROWS = 60  # at the average error rate, so that a tiny group cannot steer an offset
 
 
@@ -27,7 +27,8 @@ def blend(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, floa
         deviations = logits - expected[:, None]
         weighted = deviations * probabilities * weights[:, None, None]
         hessian = weighted.flatten(0, 1).T @ deviations.flatten(0, 1) + torch.eye(count)
-        step = torch.linalg.solve(hessian, weights @ (expected - truth) + coefficients - 1)
+        gradient = weights @ (expected - truth) + coefficients - 1
+        step = torch.linalg.solve(hessian, gradient)
         coefficients -= step / (step.norm() / MAX_STEP).clamp_min(1)
     loss = weights @ cross_entropy(logits @ coefficients, labels, reduction="none")
     return coefficients, float(loss + (coefficients - 1).square().sum() / 2)
@@ -44,7 +45,8 @@ def equalising_offsets(logits: Tensor, labels: Tensor, attributes: Tensor) -> Te
     for _ in range(OFFSET_STEPS):
         shifted = logits + offsets
         margins = shifted[own] - shifted.masked_fill(own, -torch.inf).amax(1)
-        errors = groups.bincount((-margins / SMOOTHING).sigmoid() + 1e-3, minlength=len(sizes))
+        soft_errors = (-margins / SMOOTHING).sigmoid() + 1e-3  # never 0, for the log below
+        errors = groups.bincount(weights=soft_errors, minlength=len(sizes))
         typical = (errors / sizes).nanmean()
         rates = (errors + IMAGINED_ROWS * typical) / (sizes + IMAGINED_ROWS)
         worst = rates.view(classes, width).amax(1).log()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+SOFT_RIDGE = 2  # pulls a name that few images are guessed to have towards the centre
+
 
 @dataclass(frozen=True)
 class Effects:
@@ -31,7 +33,9 @@ class Moments:
     scatter: Tensor  # [D, D]
 
     def __add__(self, other: "Moments") -> "Moments":
-        return Moments(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+        return Moments(
+            self.overlap + other.overlap, self.totals + other.totals, self.scatter + other.scatter
+        )
 
     def effects(self, class_ridge: float, attribute_ridge: float) -> Effects:
         """Fitted jointly, so that an attribute that goes with a class is not credited to it.
@@ -39,6 +43,7 @@ class Moments:
         A ridge is the weight of imagined rows at the centre.
         """
         count = len(self.overlap)
+        # Least squares on X, the rows' one-hot classes and attributes: gram = X'X, totals = X'Z.
         weights = [self.overlap.sum(1) + class_ridge, self.overlap.sum(0) + attribute_ridge]
         gram = torch.diag(torch.cat(weights))
         gram[:count, count:], gram[count:, :count] = self.overlap, self.overlap.T
@@ -46,14 +51,12 @@ class Moments:
         mass = self.overlap.sum()
         noise = self.scatter.addmm(self.totals.T, effects, alpha=-1) / mass
         spread = (self.scatter.diagonal().mean() / mass).clamp_min(1e-6)
-        common = effects[count:].mean(0)
+        common = effects[count:].mean(0)  # what all attributes share belongs to the classes
         return Effects(effects[:count] + common, effects[count:] - common, noise, spread)
 
 
 class SoftModel:
     """The model for one set of images whose classes and attributes are guesses that change."""
-
-    PRIOR_COUNT = 2
 
     def __init__(self, embeddings: Tensor) -> None:
         self.centre = embeddings.mean(0)
@@ -70,13 +73,16 @@ class SoftModel:
             scatter = scatter - self.points[held].T @ self.points[held]
         totals = torch.cat([classes, attributes], 1).T @ self.points
         moments = Moments(classes.T @ attributes, totals, scatter)
-        return moments.effects(self.PRIOR_COUNT, self.PRIOR_COUNT)
+        return moments.effects(class_ridge=SOFT_RIDGE, attribute_ridge=SOFT_RIDGE)
 
 
 def linear_discriminant(
     means: Tensor, noise: Tensor, floor: Tensor | float
 ) -> tuple[Tensor, Tensor]:
-    """Weight [D, K] and bias [K] of the log likelihoods of Gaussians with one covariance."""
+    """Weight [D, K] and bias [K] of the log likelihoods of Gaussians with one covariance.
+
+    With S = noise + floor * I and means m [K, D]: weight = S^-1 m, bias = -m' S^-1 m / 2.
+    """
     covariance = noise.clone()
     covariance.diagonal().add_(floor)
     weight = torch.cholesky_solve(means.T, torch.linalg.cholesky(covariance)).contiguous()

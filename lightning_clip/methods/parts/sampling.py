@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 FOLDS = 5
+SAMPLE = 20_000  # rows that a model of unlabelled images is learnt from
 CHUNK = 8_192  # rows that a pass over a pool reads at a time
 
 
@@ -11,10 +12,9 @@ def generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
 
 
-def random_rows(eligible: Tensor, limit: int, seed: int) -> Tensor:
-    """Indices of up to `limit` of the rows that a mask marks, in order."""
-    rows = eligible.nonzero().flatten()
-    return rows[torch.randperm(len(rows), generator=generator(seed))[:limit].sort().values]
+def random_rows(count: int, limit: int, seed: int) -> Tensor:
+    """Indices of up to `limit` of `count` rows, in order."""
+    return torch.randperm(count, generator=generator(seed))[:limit].sort().values
 
 
 def shuffle_within(groups: Tensor, seed: int) -> Tensor:
@@ -27,15 +27,20 @@ def even_rows(groups: Tensor, limit: int, seed: int) -> Tensor:
     """Indices of up to `limit` rows, from the groups in turn so that small ones stay whole."""
     order = shuffle_within(groups, seed)
     sizes = groups.bincount()
-    rank = torch.arange(len(groups)) - (sizes.cumsum(0) - sizes)[groups[order]]
-    return order[rank.argsort(stable=True)[:limit]]
+    starts = sizes.cumsum(0) - sizes
+    place_in_group = torch.arange(len(groups)) - starts[groups[order]]
+    return order[place_in_group.argsort(stable=True)[:limit]]
 
 
 def stratified_folds(groups: Tensor, units: Tensor, count: int, seed: int) -> Tensor:
-    """[N] fold of each row, below `count`. A unit goes whole, by its rarest group."""
+    """[N] fold of each row, below `count`. A unit goes whole, by its rarest group.
+
+    scikit-learn's StratifiedGroupKFold refuses a pool whose groups are all smaller than `count`.
+    """
     names, unit_of_row = units.unique(return_inverse=True)
-    rarity = groups.bincount().argsort(stable=True).argsort()[groups]
-    stratum = torch.empty_like(names).scatter_reduce(
-        0, unit_of_row, rarity, "amin", include_self=False
+    size_rank = groups.bincount().argsort(stable=True).argsort()  # of each group; 0 is the rarest
+    rarest_of_unit = torch.empty_like(names).scatter_reduce(
+        0, unit_of_row, size_rank[groups], "amin", include_self=False
     )
-    return (shuffle_within(stratum, seed).argsort() % count)[unit_of_row]
+    place_of_unit = shuffle_within(rarest_of_unit, seed).argsort()
+    return place_of_unit[unit_of_row] % count  # dealt out like cards

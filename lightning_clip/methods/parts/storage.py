@@ -10,6 +10,7 @@ from lightning_clip.methods.base import Method
 
 
 def take_apart(method: Method, prefix: str = "") -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The tensors of a method within the method get dotted names, such as prior.weight."""
     values, parts, tensors = {}, {}, {}
     for name, value in method.state().items():
         if isinstance(value, Tensor):
@@ -27,7 +28,11 @@ def put_together(
     description: dict[str, Any], tensors: dict[str, Tensor], prefix: str = ""
 ) -> Method:
     method = make_method(description["name"], description["settings"])
-    own = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    own = {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
     vars(method).update(description["values"])
     vars(method).update({name: tensor for name, tensor in own.items() if "." not in name})
     for name, part in description["parts"].items():

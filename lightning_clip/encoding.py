@@ -30,14 +30,13 @@ from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models.backbones.base import Backbone
 from lightning_clip.models.clip import ClipEncoder
-from lightning_clip.models.text import TextEmbedder, check_lengths
+from lightning_clip.models.text import TextEmbedder
 
 
 def encode_dataset(
     config: Config, dataset: Dataset, backbone: Backbone, captioned: Collection[str] = ()
 ) -> Encoded | None:
     """Embed every row, and caption the `captioned` splits. Ranks other than 0 get None."""
-    check_lengths(dataset.task.all_texts(), backbone)
     if captioned:
         captioning.check(config, backbone)
     with Ranks(config, backbone.tolerates_bf16) as ranks:

@@ -21,6 +21,7 @@ from lightning_clip.encoding import encode_dataset
 from lightning_clip.methods.base import Method
 from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.classifier import score
+from lightning_clip.models.text import check_lengths
 from lightning_clip.outputs import check_output_dir, save_run
 from lightning_clip.report import tracking
 from lightning_clip.report.predict.tracking import log_run
@@ -64,6 +65,7 @@ def encode(config: Config, methods: Sequence[Method], splits: Sequence[str]) -> 
     dataset = select(config, methods, splits)
     check_audit(config, dataset.table)
     backbone = load_backbone(config.model, config.cache_dir)  # before packing, which takes long
+    check_lengths(dataset.task.all_texts(), backbone)
     dataset = in_shards(dataset, config)
     return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))
 

@@ -83,6 +83,7 @@ class Ranks:
         with progress(description, len(rows)) as bar:
             trainer = self._trainer(CacheWriter(caches, bar))
             trainer.predict(module, datamodule=images, return_predictions=False)
+        module.unload()
         with _collective():
             self.job.strategy.barrier()
 

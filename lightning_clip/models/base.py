@@ -23,3 +23,8 @@ class ImageModule(LightningModule):
 
     def predict_step(self, batch: Batch | Tensor) -> Sequence[Output]:
         return self(batch if isinstance(batch, Tensor) else batch["pixels"])
+
+    def unload(self) -> None:
+        """Free the weights now. A Trainer's cycles of references outlast several further loads."""
+        for name in dict(self.named_children()):
+            delattr(self, name)

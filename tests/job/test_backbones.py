@@ -130,6 +130,7 @@ def altclip(tokenizer):
     return transformers.AltCLIPModel(config), transformers.AltCLIPProcessor(processor, tokenizer)
 
 
+@pytest.mark.filterwarnings("ignore:`max_length` is ignored")  # from ALIGN's own defaults
 @pytest.mark.parametrize("make", [align, altclip])
 def test_transformers_models_equal_their_own_forward(make, images, tokenizer):
     torch.manual_seed(0)

@@ -1,9 +1,11 @@
+import gc
 import json
 import logging
 import re
 import shlex
 import shutil
 from pathlib import Path
+from weakref import ref
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import lightning_clip
-from lightning_clip import UserError
+from lightning_clip import ClipEncoder, UserError
 from lightning_clip.config.methods import CATALOG
 
 STANDALONE = [name for name in CATALOG if name != "tie" and not name.startswith("blip")]
@@ -144,3 +146,16 @@ def test_the_examples_of_the_python_page(tiny_clip, capsys):
     torch.testing.assert_close(
         namespace["embeddings"], namespace["data"].embeddings[namespace["rows"]], atol=0.02, rtol=0
     )
+
+
+def test_a_call_frees_its_encoder_without_the_collector(pets, tiny_clip, monkeypatch):
+    towers, forward = [], ClipEncoder.forward
+    monkeypatch.setattr(
+        ClipEncoder, "forward", lambda self, x: towers.append(ref(self.tower)) or forward(self, x)
+    )
+    gc.disable()
+    try:
+        lightning_clip.embed("pets/test.0.png", model={"name": tiny_clip})
+        assert [tower() for tower in towers] == [None]
+    finally:
+        gc.enable()

@@ -6,13 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_clip.report.formats import (
-    FORMAT_VERSION,
-    latex,
-    markdown,
-    save_csv,
-    save_text,
-)
+from lightning_clip.report.formats import FORMAT_VERSION, latex, markdown, save_csv, save_text
 from lightning_clip.report.numbers import percent
 
 LEADING = ("Dataset", "Method", "Labels")

@@ -24,7 +24,7 @@ PRIVATE: dict[str, Any] = {
 
 
 def import_wandb() -> ModuleType:
-    """It reads these variables as it loads. A run with W&B disabled never pays for the import."""
+    """Silent, and without its error reports. A run with W&B disabled never pays for the import."""
     os.environ.setdefault("WANDB_SILENT", "true")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_DOCKER", "")  # or W&B asks Kubernetes for the pod's image

@@ -8,15 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from lightning_clip.report.canvas import (
-    BLUE,
-    GREY,
-    INK,
-    RED,
-    Numbers,
-    new_figure,
-    short,
-)
+from lightning_clip.report.canvas import BLUE, GREY, INK, RED, Numbers, new_figure, short
 from lightning_clip.report.coverage.selection import MEASURES, selection
 
 KINDS = {"class": RED, "subclass": GREY, "further": BLUE}

@@ -5,10 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_clip.analysis.coverage.measures import Measure
-from lightning_clip.report.canvas import (
-    Numbers,
-    save_figure,
-)
+from lightning_clip.report.canvas import Numbers, save_figure
 from lightning_clip.report.coverage.chart import draw_chart
 from lightning_clip.report.formats import save_csv, save_json
 

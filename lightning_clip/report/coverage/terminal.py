@@ -5,9 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_clip.analysis.coverage.measures import Measure
-from lightning_clip.report.canvas import (
-    Numbers,
-)
+from lightning_clip.report.canvas import Numbers
 from lightning_clip.report.coverage.selection import MEASURES, selection
 from lightning_clip.report.screen import Screen
 

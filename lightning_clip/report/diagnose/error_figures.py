@@ -7,16 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from lightning_clip.report.canvas import (
-    BLUE,
-    GREY,
-    INK,
-    RED,
-    WIDTH,
-    Numbers,
-    new_figure,
-    short,
-)
+from lightning_clip.report.canvas import BLUE, GREY, INK, RED, WIDTH, Numbers, new_figure, short
 
 MAX_CLASSES = 6
 WORDS_SHOWN = 10

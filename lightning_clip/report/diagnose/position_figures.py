@@ -6,16 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
-from lightning_clip.report.canvas import (
-    BLUE,
-    COLOURS,
-    GREY,
-    INK,
-    RED,
-    Numbers,
-    new_figure,
-    short,
-)
+from lightning_clip.report.canvas import BLUE, COLOURS, GREY, INK, RED, Numbers, new_figure, short
 
 MAX_ROWS = 16
 MAX_MATRIX_ROWS = 8

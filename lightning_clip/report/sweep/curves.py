@@ -6,14 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lightning_clip.analysis.sweep import Sweep
-from lightning_clip.report.canvas import (
-    BLUE,
-    GREY,
-    RED,
-    Numbers,
-    new_figure,
-    short,
-)
+from lightning_clip.report.canvas import BLUE, GREY, RED, Numbers, new_figure, short
 from lightning_clip.report.sweep.table import SHOWN, as_json, as_text, summaries
 
 MAX_TICKS = 8

@@ -5,9 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_clip.analysis.sweep import Sweep
-from lightning_clip.report.canvas import (
-    save_figure,
-)
+from lightning_clip.report.canvas import save_figure
 from lightning_clip.report.formats import save_json, save_parquet
 from lightning_clip.report.sweep.curves import curve, draw_curves
 from lightning_clip.report.sweep.table import as_json, summaries, sweep_table

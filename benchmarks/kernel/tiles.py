@@ -51,7 +51,7 @@ def main() -> None:
         case = Case.draw(SHAPES[SETTING][position], DEVICE)
         for tiles in [shipped[kind], *candidates]:
             with patch.dict(triton_launch.TILES_BY_CARD, {(capability, kind): tiles}):
-                label = f"{tuple(tiles)}{' shipped' * (tiles is shipped[kind])}"
+                label = f"{tuple(tiles)} shipped" if tiles is shipped[kind] else str(tuple(tiles))
                 rows.append({"kernel": kind, "tiles": label} | trial(case, kind, capability))
             print(*rows[-1].values(), flush=True)
             heading = f"# Tile sweep\n\n{measure.describe_machine()}. Tiles: {Tiles._fields}.\n\n"

@@ -48,11 +48,7 @@ def load(config: Config, embeddings: str | None) -> Encoded:
     assert len(rows) == len(dataset.table), "There must be one embedding per row of the table."
     backbone = load_backbone(config.model, config.cache_dir)
     prompts = Prompts(dataset.task, TextEmbedder(backbone, config.cache_dir))
-    return Encoded(dataset.table, normalize(rows, dim=1), prompts, dataset.train_counts, no_picture)
-
-
-def no_picture(row: int) -> None:
-    raise LookupError("Given embeddings come without images.")
+    return Encoded(dataset.table, normalize(rows, dim=1), prompts, dataset.train_counts)
 
 
 class Bench:

@@ -99,7 +99,7 @@ def main() -> None:
 
     cases = []
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as worker:
-        for shape in map(SHAPES.__getitem__, arguments.shapes):
+        for shape in (SHAPES[size] for size in arguments.shapes):
             for name in arguments.methods:
                 figures = worker.submit(measure, name, shape, arguments.dim).result()
                 cases.append({"method": name} | shape._asdict() | figures)

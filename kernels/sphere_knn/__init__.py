@@ -1,4 +1,9 @@
-"""Nearest neighbours and local density on the unit sphere, for many reference groups at once."""
+"""Nearest neighbours and local density on the unit sphere, for many reference groups at once.
+
+In reading order: `reference` defines the results and `index` is the interface. `bank` and
+`estimators` prepare the references, and `torch_backend` searches them. On a GPU, `triton_backend`
+does so through `triton_launch` and `triton_kernels`.
+"""
 
 from .index import DensityIndex, Neighbors, nearest
 from .rules import Backend, Estimator, Metric, Mode

@@ -45,9 +45,9 @@ def fit_density(bank: Bank, estimator: Estimator, k: int) -> Density:
         distances, indices = _own_neighbors(bank[groups].to(device), density.max_k)
         own_k = counts[groups].to(device)
         own_kdist = _kth(distances, own_k).T  # [G, n]
-        spread = _mean_reach(distances, indices, own_kdist, own_k).T
+        reach = _mean_reach(distances, indices, own_kdist, own_k).T
         kdist[groups] = own_kdist.float()
-        weight[groups] = (spread if estimator == "lof" else own_kdist).reciprocal().float()
+        weight[groups] = (reach if estimator == "lof" else own_kdist).reciprocal().float()
     return density
 
 
@@ -68,14 +68,17 @@ def _own_neighbors(bank: Bank, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _kth(distances: Tensor, k: Tensor) -> Tensor:
+    """[N, G, K] -> [N, G] k-distances, with each group's own k [G]."""
     return _entry(distances, k).clamp_min(MIN_KDIST)
 
 
 def _mean_reach(distances: Tensor, indices: Tensor, kdist: Tensor, k: Tensor) -> Tensor:
+    """[N, G]: the mean of max(dist(p, o), kdist(o)) over p's k neighbours o, which is 1 / lrd."""
     return _mean_of_first(torch.maximum(distances, _look_up(kdist, indices)), k)
 
 
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """[G, n] at `indices` [N, G, K]."""
     return table.expand(len(indices), -1, -1).gather(2, indices)
 
 

@@ -123,7 +123,8 @@ class DensityIndex:
         for bank, density in zip(self._banks, self._fitted(estimator, k), strict=True):
             for rows in spans(len(scores), _LIST_ELEMENTS // (len(bank) * k)):
                 part = (rows, bank.groups, slice(k))
-                scores[rows, bank.groups] = density.score(distances[part], indices[part].relu())
+                found = indices[part].clamp_min(0)  # a -1 never counts, but is looked up
+                scores[rows, bank.groups] = density.score(distances[part], found)
         return scores
 
     def _score(self, queries: Tensor, estimator: Estimator, backend: Backend, mode: Mode) -> Tensor:
@@ -148,10 +149,11 @@ class DensityIndex:
         if _uses_triton(backend, self.device):
             from . import triton_backend
 
-            found = triton_backend.neighbors(queries, bank, k, mode)
+            distances, indices = triton_backend.neighbors(queries, bank, k, mode)
         else:
-            found = torch_backend.neighbors(queries, bank, k)
-        distances, indices = (pad(part, (0, self.k - k)) if k < self.k else part for part in found)
+            distances, indices = torch_backend.neighbors(queries, bank, k)
+        if k < self.k:
+            distances, indices = pad(distances, (0, self.k - k)), pad(indices, (0, self.k - k))
         missing = torch.arange(self.k, device=self.device) >= bank.sizes[:, None]  # [G, k]
         broken = distances[..., :1].isnan()
         distances.masked_fill_(missing, torch.inf).masked_fill_(broken, torch.nan)

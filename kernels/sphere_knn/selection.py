@@ -25,6 +25,7 @@ def smallest_squares(partial: Tensor, offset: Tensor, k: int) -> tuple[Tensor, T
         values, indices = partial.topk(k, largest=False)
         return values.add_(offset).clamp_min_(0), indices
 
+    # One 32-bit key holds a distance and its column; `rules` explains the packing.
     torch.add(KEY_LOW + KEY_SCALE * offset, partial, alpha=KEY_SCALE, out=partial)
     keys = partial.clamp_(KEY_LOW, KEY_HIGH).view(torch.int32)
     columns = torch.arange(width, dtype=torch.int32, device=keys.device)
@@ -32,6 +33,6 @@ def smallest_squares(partial: Tensor, offset: Tensor, k: int) -> tuple[Tensor, T
     unsigned = keys.numpy().view("uint32")
     unsigned.sort()
     first = unsigned[..., :k].copy()
-    values = torch.from_numpy((first >> KEY_BITS | KEY_PREFIX).view("float32"))
-    indices = torch.from_numpy((first & KEY_COLUMNS - 1).astype("int64"))
+    values = torch.from_numpy(((first >> KEY_BITS) | KEY_PREFIX).view("float32"))
+    indices = torch.from_numpy((first & (KEY_COLUMNS - 1)).astype("int64"))
     return values.sub_(KEY_LOW).div_(KEY_SCALE), indices

@@ -54,6 +54,7 @@ def neighbors(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _search(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
+    """The identity above on one block. `angles` is theta; `stretch` is s over a query's length."""
     queries, lengths = _with_lengths(queries.float())
     dots = (queries @ bank.points.flatten(0, 1).T).unflatten(1, (len(bank), -1))  # [N, G, n]
     if bank.metric == "chord":
@@ -62,15 +63,17 @@ def _search(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
         cosines = ((bank.means @ queries.T).T / lengths).clamp_(-1, 1)  # [N, G]
         angles = cosines.acos()
         stretch = 1 / (torch.sinc(angles / torch.pi) * lengths)
-        far = cosines < FAR_COSINE
+        far = cosines < FAR_COSINE  # s magnifies rounding there, so these are mapped literally
         for group in far.any(0).nonzero().flatten().tolist():
             rows = far[:, group]
             tangents, angles[rows, group] = log_map(unit_rows(queries[rows]), bank.means[group])
             dots[rows, group], stretch[rows, group] = tangents @ bank.points[group].T, 1
 
+    # |v|^2 - 2 s <q, v>. theta^2 is the same along a row, so it cannot change the ranking.
     partial = torch.addcmul(bank.sq_norms, dots, -2 * stretch[..., None], out=dots)
     squares, indices = smallest_squares(partial, angles.square_()[..., None], k)
-    return squares.sqrt_().add_(0 * lengths[..., None]), indices  # a broken row's length is NaN
+    nan_if_broken = 0 * lengths[..., None]  # such a row's length is NaN
+    return squares.sqrt_().add_(nan_if_broken), indices
 
 
 def _with_lengths(queries: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,10 +90,8 @@ def _for_each_block(fill: Callable[[slice, slice], None], count: int, bank: Bank
     """Call `fill(rows, groups)` on blocks that together cover `count` queries and the bank."""
     device = bank.points.device
     sorting = sorts_keys(device, bank.width)
-    size = _THREAD_BLOCK if sorting else _CPU_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
-    rows = max(size // max(bank.points.shape[1:]), _MIN_ROWS)
-    groups = size // (max(min(rows, count), 1) * bank.width)
-    blocks = list(product(spans(count, rows), spans(len(bank), groups)))
+    size = _CPU_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
+    blocks = _blocks(count, bank, _THREAD_BLOCK if sorting else size)
 
     def run(block: tuple[slice, slice]) -> None:
         with torch.inference_mode():  # the mode is per thread, and the output may need it
@@ -104,6 +105,14 @@ def _for_each_block(fill: Callable[[slice, slice], None], count: int, bank: Bank
         else:
             for block in blocks:
                 run(block)
+
+
+def _blocks(count: int, bank: Bank, size: int) -> list[tuple[slice, slice]]:
+    """Rows and groups with about `size` distances each: many rows, then as many groups as fit."""
+    _, width, dim = bank.points.shape
+    rows = max(size // max(width, dim), _MIN_ROWS)
+    distances_per_group = max(min(rows, count), 1) * width
+    return list(product(spans(count, rows), spans(len(bank), size // distances_per_group)))
 
 
 @contextmanager
@@ -140,4 +149,7 @@ def _true_float32() -> Iterator[None]:
         yield
     finally:
         for library, precision in reduced:
-            library.fp32_precision = precision
+            # A library at "none" reports torch's overall setting, and must go on following it.
+            library.fp32_precision = "none"
+            if library.fp32_precision != precision:
+                library.fp32_precision = precision

@@ -100,7 +100,7 @@ def score_kernel(
     offset, factor, ordinary = _log_map(lengths + read, cosines + read * groups + group, tangent)
     squares = _squares(dots, offset, factor, sq_norms + group * COLUMNS + columns)
     scaled = tl.minimum(squares * _KEY_SCALE + _KEY_LOW, _KEY_HIGH)
-    keys = scaled.to(tl.uint32, bitcast=True) << _KEY_BITS | columns.to(tl.uint32)[None, :]
+    keys = (scaled.to(tl.uint32, bitcast=True) << _KEY_BITS) | columns.to(tl.uint32)[None, :]
 
     # Keys are unique, and those already passed wrap around to the top: a round finds the next one.
     k = tl.load(ks + group).to(tl.int32)
@@ -157,6 +157,7 @@ def search_kernel(
         dots = _products(halves, references, read, first, dim, terms, COLUMNS, DEPTH)
         squares = _squares(dots, offset, factor, sq_norms + first + columns)
         best, worst = tl.min(squares, 1), tl.max(kept, 1)
+        # Each round, every row swaps its worst kept neighbour for the tile's best, if nearer.
         while tl.max((ordinary & (best < worst)).to(tl.int32), 0) > 0:
             column = tl.min(tl.where(squares == best[:, None], columns[None, :], COLUMNS), 1)
             slot = tl.min(tl.where(kept == worst[:, None], slots, SLOTS), 1)
@@ -192,6 +193,8 @@ def _products(
     query_tile = halves + rows[:, None] * 2 * dim + depth[None, :]
     reference_tile = tl.arange(0, COLUMNS)[None, :] * 2 * dim + depth[:, None]
     dots = tl.zeros([rows.shape[0], COLUMNS], tl.float32)
+    # Rows are stored as [low, high]. By thirds of the loop, a query reads low, high, high and a
+    # reference high, low, high.
     for step in range((3 - terms) * dim, 3 * dim, DEPTH):
         query = tl.load(query_tile + tl.where(step < 2 * dim, step, step - dim))
         start = first * 2 * dim + tl.where(step < dim, step + dim, step - dim)
@@ -237,7 +240,7 @@ def _angle_and_stretch(cosine: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _key_distance(keys: tl.tensor) -> tl.tensor:
-    scaled = (keys >> _KEY_BITS | _KEY_PREFIX).to(tl.float32, bitcast=True)
+    scaled = ((keys >> _KEY_BITS) | _KEY_PREFIX).to(tl.float32, bitcast=True)
     return tl.sqrt((scaled - _KEY_LOW) / _KEY_SCALE)
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -65,7 +66,7 @@ class Variant(NamedTuple):
     def constants(self) -> dict[str, int]:
         tiles = self.tiles
         sizes = {"ROWS": tiles.rows, "COLUMNS": tiles.columns, "DEPTH": tiles.depth}
-        return sizes | {"SLOTS": tiles.slots} if tiles.slots else sizes
+        return (sizes | {"SLOTS": tiles.slots}) if tiles.slots else sizes
 
     @property
     def options(self) -> dict[str, int | None]:
@@ -139,9 +140,13 @@ def fused_score(plan: Plan, queries: Tensor, bank: Bank, density: Density) -> Te
     operands = _operands_of(bank, plan.main.tiles.columns)
     scores = bank.sq_norms.new_empty(len(queries), len(bank))
     plan.main.launch(
-        _ceil_div(len(queries), plan.main.tiles.rows) * len(bank),
+        triton.cdiv(len(queries), plan.main.tiles.rows) * len(bank),
         *_shared_arguments(plan, queries, bank, operands),
-        *(density.k, density.kdist, density.weight, bank.width, int(density.estimator == "lof")),
+        density.k,
+        density.kdist,
+        density.weight,
+        bank.width,
+        int(density.estimator == "lof"),
         scores,
     )
     return scores
@@ -151,15 +156,12 @@ def search(plan: Plan, queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Ten
     """Distances and indices [N, G, k], nearest first; NaN where the kernel declines a query."""
     operands = _operands_of(bank, plan.main.tiles.columns)
     tiles = len(operands.order) // plan.main.tiles.columns
-    programs = _ceil_div(len(queries), plan.main.tiles.rows) * len(bank)
-    parts = min(tiles, _ceil_div(_BUSY_PROGRAMS, programs))  # few queries: share out the tiles
+    programs = triton.cdiv(len(queries), plan.main.tiles.rows) * len(bank)
+    parts = min(tiles, triton.cdiv(_BUSY_PROGRAMS, programs))  # few queries: share out the tiles
     squares = bank.sq_norms.new_empty(len(queries), len(bank), parts * k)
     columns = torch.empty_like(squares, dtype=torch.int32)
-    plan.main.launch(
-        programs * parts,
-        *_shared_arguments(plan, queries, bank, operands),
-        *(tiles, parts, k, squares, columns),
-    )
+    shared = _shared_arguments(plan, queries, bank, operands)
+    plan.main.launch(programs * parts, *shared, tiles, parts, k, squares, columns)
     squares, places = squares.topk(k, largest=False)
     return squares.sqrt_(), operands.order[columns.gather(2, places)]
 
@@ -171,10 +173,11 @@ def _shared_arguments(plan: Plan, queries: Tensor, bank: Bank, operands: _Operan
         queries = queries.clone()
     count, dim = queries.shape
     halves = queries.new_empty(count, 2 * dim, dtype=torch.float16)
-    prepared = (halves, bank.means.new_empty(count), bank.means.new_empty(count, len(bank)))
+    lengths, cosines = bank.means.new_empty(count), bank.means.new_empty(count, len(bank))
+    prepared = (halves, lengths, cosines)
     sizes = (count, len(bank), dim, _TERMS[plan.mode])
     tiles = plan.prepare.tiles
-    programs = _ceil_div(count, tiles.rows) * _ceil_div(len(bank), tiles.columns)
+    programs = triton.cdiv(count, tiles.rows) * triton.cdiv(len(bank), tiles.columns)
     plan.prepare.launch(programs, queries, operands.means, *prepared, *sizes)
     tangent = int(bank.metric == "tangent")
     return (*prepared, operands.references, operands.sq_norms, *sizes, tangent)
@@ -188,6 +191,7 @@ def _operands_of(bank: Bank, columns: int) -> _Operands:
 
 
 def _split_bank(bank: Bank, columns: int) -> _Operands:
+    """Each reference as high + low: its float16 rounding, and what that rounding lost."""
     order = torch.arange(bank.width, device="cpu")
     if bank.width > KEY_COLUMNS:
         # Sorted references could make every tile replace what the last one found.
@@ -197,14 +201,10 @@ def _split_bank(bank: Bank, columns: int) -> _Operands:
     sq_norms = bank.sq_norms.index_select(1, order)
     sq_norms[:, bank.width :] = torch.inf
     high = points.half()
-    references = torch.cat([points.sub_(high).half(), high], 2)
-    return _Operands(_pad_dim(bank.means), references, sq_norms, order)
+    low = points.sub_(high).half()
+    return _Operands(_pad_dim(bank.means), torch.cat([low, high], 2), sq_norms, order)
 
 
 def _pad_dim(rows: Tensor) -> Tensor:
     extra = -rows.shape[-1] % _DIM_MULTIPLE
     return pad(rows, (0, extra)) if extra else rows
-
-
-def _ceil_div(total: int, step: int) -> int:
-    return -(-total // step)

@@ -49,6 +49,5 @@ def test_large_group_under_inductor(clusters, mode):
     index = DensityIndex([group.cuda()], 10)
     score = torch.compile(lambda rows: index.score(rows, "knn", mode=mode) ** 2, fullgraph=True)
     expected = reference.distances(queries, group).kthvalue(10).values ** 2
-    assert (score(queries.cuda())[:, 0].cpu() - expected).abs().max() < reference.SQUARED_ERROR[
-        mode
-    ]
+    found = score(queries.cuda())[:, 0].cpu()
+    assert (found - expected).abs().max() < reference.SQUARED_ERROR[mode]

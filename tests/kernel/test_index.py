@@ -117,6 +117,16 @@ def test_a_thread_that_starts_during_a_search_keeps_all_cores(clusters, monkeypa
     assert counts == {(1, 2)}
 
 
+def test_matmul_precision_still_follows_torch_s_overall_setting():
+    libraries = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    for library in libraries:
+        library.fp32_precision = "none"  # the default, which other tests may have changed
+    with torch.backends.flags(fp32_precision="tf32"):
+        DensityIndex([GOOD]).score(GOOD)
+        assert [library.fp32_precision for library in libraries] == ["tf32", "tf32"]
+    assert [library.fp32_precision for library in libraries] == ["none", "none"]
+
+
 def test_inputs_are_left_alone_and_copies_work(clusters):
     queries, references = clusters(5, [20], 8)
     saved = copy.deepcopy((queries, references))

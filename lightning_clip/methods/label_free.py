@@ -1,4 +1,9 @@
-"""Zero-shot with the attribute taken out of the prompts, refined on unlabelled images."""
+"""Zero-shot with the attribute taken out of the prompts, refined on unlabelled images.
+
+1. Project the directions in which the attributes differ out of the finest names' prompts.
+2. Centre the prompts' logits a little on the pool.
+3. In turn, guess each image's name, and add the names' image prototypes to their prompts.
+"""
 
 from copy import copy
 from dataclasses import dataclass, replace
@@ -24,7 +29,7 @@ from lightning_clip.methods.prompts import Prompts
 
 LOGIT_SCALE = 100  # CLIP's own
 MIN_LOGIT = -50  # keeps probabilities clear of float32's denormal range
-CENTRING = 0.25  # all of it would assume that the classes are equally common
+CENTRING = 0.25  # of the pool's mean logits; all would assume that the classes are equally common
 IMAGE_WEIGHT = 0.5  # of the prototypes' logits, beside the prompts'
 ROUNDS = 5
 SHRINKAGE = 0.7
@@ -86,7 +91,9 @@ class LabelFree(LabelFreeSettings, Method):
         guessed = replace(pool[rows], labels=self.score(Queries(embeddings)).argmax(1))
         attributes = one_hot(with_attributes(prompts, guessed).attributes).float()
         model = SoftModel(without(embeddings, spurious))
-        self.bias = -CENTRING * model.centre @ self.weight
+        # Centring offsets a prompt that suits every image. But the mean of a small pool says more
+        # of which classes happen to be in it, and would spoil prompts that were right.
+        self.bias = -CENTRING / model.doubt * model.centre @ self.weight
         prototypes = _Prototypes(model, attributes, self.weight, self.bias)
         for _ in range(ROUNDS):
             self.weight, self.bias = prototypes.added(self.name_logits(embeddings).exp())

@@ -5,6 +5,7 @@ import gc
 import io
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from lightning_clip.errors import UserError
 from lightning_clip.importing import import_quickly
 
 DEBUG = "LIGHTNING_CLIP_DEBUG"
+OUT_OF_MEMORY = re.compile("out of memory|not enough memory|can't allocate memory")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -59,8 +61,8 @@ def _import_command(command: str) -> Callable[..., None]:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """torch has its own exception for a GPU, and only a message for the CPU."""
-    is_torchs = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    """For most devices, torch tells it by a message alone."""
+    is_torchs = isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
     return is_torchs or isinstance(error, MemoryError)
 
 

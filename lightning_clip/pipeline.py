@@ -71,8 +71,9 @@ def encode(config: Config, methods: Sequence[Method], splits: Sequence[str]) -> 
 
 
 def _captioned_splits(methods: Sequence[Method], scored: Sequence[str]) -> set[str]:
-    pools = {split for method in methods if "captions" in method.uses for split in method.pool}
-    return pools.union(scored) if any("test captions" in m.uses for m in methods) else pools
+    pools = [split for method in methods if "captions" in method.uses for split in method.pool]
+    votes_by_caption = any("test captions" in method.uses for method in methods)
+    return {*pools, *(scored if votes_by_caption else ())}
 
 
 def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Config:

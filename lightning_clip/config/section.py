@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, mod
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+MODEL_SCHEME = re.compile("^(local-dir|transformers):")  # those that a folder may follow
 
 
 class Section(BaseModel):
@@ -60,7 +61,8 @@ Location = Annotated[PathAsText, Relative(absolute), AfterValidator(lambda text:
 
 def name_or_path(name: str, start: Path | None = None) -> str:
     """A model's name as it is, unless it spells out the path of something that exists."""
-    scheme, path = re.findall(r"^(local-dir:|transformers:|)(.*)", name)[0]
+    path = MODEL_SCHEME.sub("", name)
+    scheme = name.removesuffix(path)
     is_spelled_out = bool(scheme or set(path) & set("./\\"))
     found = absolute(path, start)
     return scheme + found if is_spelled_out and Path(found).exists() else name

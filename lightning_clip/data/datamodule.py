@@ -1,5 +1,6 @@
 """Batches of images from shards, each image on exactly one rank and one worker."""
 
+import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -80,15 +81,18 @@ class ShardDataModule(LightningDataModule):
         device = self.trainer.strategy.root_device.type
         images = share(self.images, self.trainer.global_rank, self.trainer.world_size)
         batch_size = self.batch_size or (CPU_BATCH_SIZE if device == "cpu" else GPU_BATCH_SIZE)
+        can_fork = multiprocessing.get_start_method() != "spawn"
         workers = self.num_workers
         if workers is None:
-            # On a CPU, workers would only take cores from the model.
-            spare = 0 if device == "cpu" else _cores() // self.trainer.num_devices - 1
+            # On a CPU, workers would only take cores from the model. Spawned ones would each import
+            # torch and run the user's script again.
+            spare = _cores() // self.trainer.num_devices - 1 if device != "cpu" and can_fork else 0
             workers = max(0, min(spare, len(images) // batch_size // 2, MAX_WORKERS))
         return DataLoader(
             ShardBatches(images, self.preprocess, self.resolution, batch_size),
             batch_size=None,
             num_workers=workers,
+            multiprocessing_context="fork" if workers and can_fork else None,
             pin_memory=device == "cuda",
         )
 

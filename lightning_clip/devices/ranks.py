@@ -80,7 +80,7 @@ class Ranks:
         images = ShardDataModule(
             addresses(rows), module.preprocess, module.resolution, data.batch_size, data.num_workers
         )
-        with progress(description, len(rows)) as bar:
+        with progress(description, len(rows)) as bar, hardware.exact_convolutions():
             trainer = self._trainer(CacheWriter(caches, bar))
             trainer.predict(module, datamodule=images, return_predictions=False)
         module.unload()
@@ -103,7 +103,7 @@ class Ranks:
             assert strategy.launcher is not None
             strategy.launcher.launch(strategy.setup_environment)
         with _collective():
-            return self._broadcast(missing)
+            return _broadcast(missing)
 
     def _starts_the_others(self) -> bool:
         """Whether this is still the job's only process."""
@@ -111,27 +111,29 @@ class Ranks:
         assert isinstance(strategy, DDPStrategy) and strategy.cluster_environment is not None
         return self.num_nodes == 1 and not strategy.cluster_environment.creates_processes_externally
 
-    def _broadcast(self, mask: np.ndarray) -> np.ndarray:
-        sizes = self.job.strategy.all_gather(torch.tensor(len(mask), device=self.device))
-        if len(sizes.unique()) > 1:
-            raise UserError(
-                "The ranks see different images. Put data and cache_dir on shared storage."
-            )
-        shared = torch.from_numpy(mask).to(self.device, torch.uint8)
-        distributed.broadcast(shared, 0)
-        return shared.bool().cpu().numpy()
-
     def _trainer(self, *callbacks: Callback) -> Trainer:
         is_distributed = device_count(self.devices) * self.num_nodes > 1
+        # gloo also for GPUs: ranks send each other little, and NCCL would not notice a dead one.
+        ddp = DDPStrategy(timeout=PATIENCE, process_group_backend="gloo")
         return quiet_trainer(
             accelerator=hardware.device_type(self.config.trainer),
             devices=self.devices,
             num_nodes=self.num_nodes,
-            strategy=DDPStrategy(timeout=PATIENCE) if is_distributed else "auto",
+            strategy=ddp if is_distributed else "auto",
             plugins=[find_launcher() or LightningEnvironment()],
             precision=self.precision,
             callbacks=list(callbacks),
         )
+
+
+def _broadcast(mask: np.ndarray) -> np.ndarray:
+    sizes = [torch.tensor(0) for _ in range(distributed.get_world_size())]
+    distributed.all_gather(sizes, torch.tensor(len(mask)))
+    if any(size != len(mask) for size in sizes):
+        raise UserError("The ranks see different images. Put data and cache_dir on shared storage.")
+    shared = torch.from_numpy(mask).to(torch.uint8)
+    distributed.broadcast(shared, 0)
+    return shared.bool().numpy()
 
 
 @contextmanager

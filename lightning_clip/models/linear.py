@@ -1,6 +1,6 @@
 """A frozen linear layer that keeps its weights in the layout that the CPU multiplies fastest."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,10 @@ class FusedLinear(nn.Module):
         self.register_buffer("bias", None if bias is None else bias.detach())
         self.activation = activation
         self._packed: Tensor | None = None
+        self.register_load_state_dict_post_hook(_forget_packed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_packed": None}  # oneDNN's tensors cannot be copied
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not _runs_on_onednn(x):
@@ -42,6 +46,10 @@ class FusedLinear(nn.Module):
             return operators._linear_pointwise.binary(x, residual, self._packed, self.bias, "add")
         name, algorithm = ONEDNN_ACTIVATIONS[self.activation]
         return operators._linear_pointwise(x, self._packed, self.bias, name, [], algorithm)
+
+
+def _forget_packed(layer: FusedLinear, _keys: object) -> None:
+    layer._packed = None
 
 
 def _runs_on_onednn(x: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lightning_clip.config.run import Config
+from lightning_clip.config.section import MODEL_SCHEME
 
 PRIVATE: dict[str, Any] = {
     "console": "off",
@@ -43,7 +44,7 @@ def shareable_config(config: Config) -> dict[str, Any]:
             return [cut(item) for item in value]
         if isinstance(value, str) and "://" in value:
             return PurePath(urlsplit(value).path).name
-        if isinstance(value, str) and PurePath(value.removeprefix("local-dir:")).is_absolute():
+        if isinstance(value, str) and PurePath(MODEL_SCHEME.sub("", value)).is_absolute():
             return PurePath(value).name
         return value
 

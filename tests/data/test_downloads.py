@@ -51,6 +51,7 @@ def test_offline_it_says_how_to_pass_a_folder(download, server):
     ("members", "message"),
     [
         (MEMBERS | {"../escaped": "x"}, "outside the destination"),
+        (MEMBERS | {"top/../../escaped": "x"}, "outside the destination"),
         (MEMBERS | {"top/metadata.csv": METADATA.replace("0,2,0", "0,2,1")}, "test has 0/1/0/0"),
         ({"top/metadata.csv": METADATA}, "lacks the images of row 2"),
         ({"top/readme": "x"}, "does not hold"),

@@ -110,5 +110,6 @@ def test_written_shards_are_plain_webdataset(tmp_path, monkeypatch):
 def test_a_header_past_the_limit_is_not_read(index):
     header = tarfile.TarInfo("a")
     header.type, header.size = tarfile.XHDTYPE, 2**32
-    with pytest.raises(UserError, match="claims 4,294,967,296 bytes"):
+    refusal = "claims 4,294,967,296 bytes|damaged .empty header"  # newer Pythons read it in parts
+    with pytest.raises(UserError, match=refusal):
         index(header.tobuf(tarfile.GNU_FORMAT))

@@ -1,5 +1,6 @@
 """Each backbone against its own library, on tiny random configurations."""
 
+import copy
 import pickle
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from lightning_clip.config.run import ModelConfig
+from lightning_clip.errors import UserError
 from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.models.text import TextEmbedder
@@ -142,3 +144,18 @@ def test_transformers_models_equal_their_own_forward(make, images, tokenizer):
     expected = normalize(output.image_embeds), normalize(output.text_embeds)
     assert (expected[0][0] - expected[0][1]).abs().max() > 1e-3  # the images matter
     assert_close(ours(ModelConfig(name="transformers:model"), images), expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_an_encoder_that_has_run_can_be_copied_and_given_other_weights(save_clip, images):
+    first, second = (ClipEncoder.from_pretrained(save_clip(seed)) for seed in (0, 1))
+    pixels = torch.stack([first.preprocess(image) for image in images])
+    assert_close(first(pixels), copy.deepcopy(first)(pixels))
+    first.load_state_dict(second.state_dict())
+    assert_close(first(pixels), second(pixels))
+
+
+def test_an_audio_model_is_refused():
+    name = next(name for name in open_clip.list_models() if "CLAP" in name)
+    with pytest.raises(UserError, match="does not embed images"):
+        load_backbone(ModelConfig(name=name, pretrained="random"), Path("cache"))

@@ -142,7 +142,11 @@ def test_a_full_disk_leaves_earlier_results_whole(cli, predict, monkeypatch):
     assert contents() == before
 
 
-@pytest.mark.parametrize("allocate", [bytes, torch.empty])
+def allocate_on_mps(size):
+    raise RuntimeError(f"MPS backend out of memory. Tried to allocate {size} bytes.")
+
+
+@pytest.mark.parametrize("allocate", [bytes, torch.empty, allocate_on_mps])
 def test_running_out_of_memory_is_one_line(cli, pets, monkeypatch, allocate):
     monkeypatch.setattr(ClipEncoder, "forward", lambda *_: allocate(2**60))
     assert cli(*PREDICT).error.startswith("error: out of memory. Lower data.batch_size")

@@ -84,7 +84,7 @@ def test_shuffled_test_labels_change_no_prediction(predict, pets):
     options = ("--methods", f"[{', '.join(WITHOUT_CAPTIONS)}]")
     before = predict(*options)
     is_test = pets.split == "test"
-    pets.loc[is_test, "label"] = np.random.default_rng(0).permutation(pets.label[is_test])
+    pets.loc[is_test, "label"] = np.random.default_rng(0).permutation(list(pets.label[is_test]))
     pets.to_csv("pets/metadata.csv", index=False)
     after = predict(*options)
     assert not after.label.equals(before.label)

@@ -13,7 +13,7 @@ from lightning_clip.errors import UserError
 from lightning_clip.report import tracking
 from lightning_clip.report.predict.files import write_results
 from lightning_clip.report.predict.tracking import log_run
-from lightning_clip.report.wandb_privacy import import_wandb
+from lightning_clip.report.wandb_privacy import import_wandb, shareable_config
 
 
 @pytest.fixture(autouse=True)
@@ -173,3 +173,10 @@ def test_a_server_that_fails_midway_is_given_up(tmp_path, monkeypatch, server, c
             tracker.summary({"accuracy": 1})
     assert caplog.text.count("wandb sync") == 1
     assert len(offline_runs(config)) in (1, 2)  # 2 if a busy machine missed even the start
+
+
+@pytest.mark.parametrize("scheme", ["", "local-dir:", "transformers:"])
+def test_a_models_folder_is_cut_to_its_name(scheme, tmp_path):
+    (tmp_path / "tuned").mkdir()
+    config = Config(model={"name": f"{scheme}{tmp_path / 'tuned'}"})
+    assert shareable_config(config)["model"]["name"] == "tuned"

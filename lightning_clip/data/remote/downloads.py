@@ -40,16 +40,25 @@ def download(name: str, url: str | None, cache_dir: Path) -> Path:
 
 
 def _extract(archive: Path, folder: Path, source: str) -> None:
-    """The "data" filter refuses devices, and members and links that lead out of the folder."""
+    """Plain files alone, so that no link can lead out. Debian 12's tarfile has no filter for it."""
     room = shutil.disk_usage(folder).free
     try:
         with tarfile.open(archive, "r|*") as tar:
             for member in progress("Unpacking", None, "file", iterable=tar, delay=1):
                 if (room := room - member.size) < 0:
                     raise UserError(f"{source} does not fit on the disk of {folder.parent}.")
-                tar.extract(member, folder, filter="data")
+                if member.isreg():
+                    _save(tar, member, folder.resolve())
     except (tarfile.TarError, zlib.error, EOFError, OSError, KeyError) as error:
         raise UserError(f"{source} cannot be unpacked: {error}.") from error
+
+
+def _save(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
+    path = (folder / member.name).resolve()
+    if not path.is_relative_to(folder):
+        raise tarfile.ExtractError(f"{member.name!r} is outside the destination")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tar.makefile(member, str(path))
 
 
 def _check(dataset: KnownDataset, folder: Path, source: str) -> None:

@@ -28,9 +28,11 @@ from lightning_clip.models.weights import digest_weights, fetch
 class OpenClipBackbone(Backbone):
     def __init__(self, config: ModelConfig, cache_dir: Path) -> None:
         self.name, self.tag, self.checkpoint = _locate(config)
+        architecture = fetch(self.name, partial(open_clip.get_model_config, self.name))
+        if "vision_cfg" not in architecture:
+            raise UserError(f"{self.name} does not embed images. Set another model.name.")
         self.model = self._load()
         self.tolerates_bf16 = isinstance(self.model.visual, VisionTransformer)
-        architecture = fetch(self.name, partial(open_clip.get_model_config, self.name))
         architecture["quick_gelu"] = self.tag.get(
             "quick_gelu", architecture.get("quick_gelu", False)
         )

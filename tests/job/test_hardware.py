@@ -1,0 +1,62 @@
+"""The choice of device and precision, on machines that are described to torch by mocks."""
+
+import pytest
+import torch
+
+from lightning_clip import ClipEncoder, UserError
+from lightning_clip.config.run import TrainerConfig
+from lightning_clip.devices import hardware
+
+
+def old_driver():
+    raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020). Update.")
+
+
+@pytest.fixture
+def with_gpu(monkeypatch):
+    def with_gpu(capability):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_100"])
+        monkeypatch.setattr(torch.cuda, "get_device_capability", capability)
+
+    hardware._usable_gpu.cache_clear()
+    yield with_gpu
+    hardware._usable_gpu.cache_clear()
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (12, 0)])
+def test_a_gpu_that_torch_was_built_for_is_used(with_gpu, capability):
+    with_gpu(lambda: capability)
+    for accelerator in ("auto", "gpu", "cuda"):
+        assert hardware.device_type(TrainerConfig(accelerator=accelerator)) == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("capability", "cause"), [(lambda: (7, 0), "capability 7.0"), (old_driver, "too old")]
+)
+def test_a_gpu_that_torch_cannot_use_is_named_and_left_out(with_gpu, capability, cause, caplog):
+    with_gpu(capability)
+    assert hardware.device_type(TrainerConfig()) == "cpu"
+    assert cause in caplog.text
+    with pytest.raises(UserError, match="can use no such device"):
+        hardware.device_type(TrainerConfig(accelerator="cuda"))
+
+
+@pytest.mark.parametrize("instructions", [False, True])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_bf16_needs_the_instructions_and_onednn(monkeypatch, instructions, onednn):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": instructions})
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn)
+    expected = "bf16-true" if instructions and onednn else "32-true"
+    assert hardware.precision(TrainerConfig(accelerator="cpu")) == expected
+
+
+def test_convolutions_are_not_rounded_to_tf32_while_encoding(predict, monkeypatch):
+    convolutions, seen, forward = torch.backends.cudnn.conv, set(), ClipEncoder.forward
+    monkeypatch.setattr(
+        ClipEncoder,
+        "forward",
+        lambda *args: seen.add(convolutions.fp32_precision) or forward(*args),
+    )
+    predict("--methods", "zero_shot")
+    assert (seen, convolutions.fp32_precision) == ({"ieee"}, "tf32")

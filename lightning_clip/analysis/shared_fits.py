@@ -59,15 +59,16 @@ def _dat_scores(
 ) -> Iterator[tuple[int, Tensor]]:
     """Each step is taken once for all the settings that do not change it."""
     fitted = replace(max(family.values(), key=lambda dat: dat.n)).fit(prompts, pool)
+    cosines, class_cosines = fitted.cosines(images), images @ fitted.classes.T
     for same_search in _grouped(family, lambda dat: (dat.n, dat.metric)):
         widest = max(same_search.values(), key=lambda dat: dat.k)
         neighbors = _variant(fitted, widest).neighbors(images)
         for same_density in _grouped(same_search, lambda dat: (dat.k, dat.estimator)):
             density = _variant(fitted, any_of(same_density)).density_of(neighbors)
             for same_lambda in _grouped(same_density, lambda dat: dat.lambda_):
-                group_scores = _variant(fitted, any_of(same_lambda)).group_scores(images, density)
+                group_scores = _variant(fitted, any_of(same_lambda)).group_scores(cosines, density)
                 for index, dat in same_lambda.items():
-                    yield index, _variant(fitted, dat).class_scores(images, group_scores)
+                    yield index, _variant(fitted, dat).class_scores(class_cosines, group_scores)
 
 
 def _variant(fitted: Dat, unfitted: Dat) -> Dat:

@@ -92,10 +92,11 @@ def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator
         if max(map(len, members)) < MIN_REFERENCES:
             return
         dat = Dat().fit_groups(prompts, rest, members)
-        density = dat.density(embeddings)
+        cosines, density = dat.cosines(embeddings), dat.density(embeddings)
+        class_cosines = embeddings @ dat.classes.T
         for index, lambda_ in enumerate(LAMBDAS):
-            group_scores = dat.variant(lambda_=lambda_).group_scores(embeddings, density)
-            predictions[index, inside] = dat.class_scores(embeddings, group_scores).argmax(1)
+            group_scores = dat.variant(lambda_=lambda_).group_scores(cosines, density)
+            predictions[index, inside] = dat.class_scores(class_cosines, group_scores).argmax(1)
     for lambda_, predicted in zip(LAMBDAS, predictions, strict=True):
         yield f"dat with lambda {lambda_:g}", Dat(lambda_=lambda_, pool=balanced.pool), predicted
 

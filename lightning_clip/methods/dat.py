@@ -55,8 +55,8 @@ class Dat(DatSettings, Method):
 
     def score(self, queries: Queries) -> Tensor:
         embeddings = queries.embeddings
-        group_scores = self.group_scores(embeddings, self.density(embeddings))
-        scores = self.class_scores(embeddings, group_scores)
+        group_scores = self.group_scores(self.cosines(embeddings), self.density(embeddings))
+        scores = self.class_scores(embeddings @ self.classes.T, group_scores)
         return scores.to(embeddings) if embeddings.is_mps else scores  # see `_double`
 
     # The four steps.
@@ -69,19 +69,19 @@ class Dat(DatSettings, Method):
         """[N, C, M]; larger is sparser, and infinite for a group that is left out."""
         return self.by_group(self._index.score(embeddings, estimator=self.estimator))
 
-    def group_scores(self, embeddings: Tensor, density: Tensor) -> Tensor:
+    def group_scores(self, cosines: Tensor, density: Tensor) -> Tensor:
         """[N, C, M], float64; minus infinity for a group that is left out."""
-        cosines, density = _double(self.cosines(embeddings)), _double(density)
+        cosines, density = _double(cosines), _double(density)
         factor = (density + EPSILON) ** self.lambda_
         # Dividing would raise a negative cosine, and sparser must always mean lower.
         scores = torch.where(cosines < 0, cosines * factor, cosines / factor)
         return scores.masked_fill(density.isinf(), -torch.inf)
 
-    def class_scores(self, embeddings: Tensor, group_scores: Tensor) -> Tensor:
+    def class_scores(self, class_cosines: Tensor, group_scores: Tensor) -> Tensor:
         """[N, C], float64 and finite."""
         best = group_scores.amax(2)
         total = group_scores.nan_to_num(neginf=0).sum(2)  # a group that is left out adds 0
-        average = (total + _double(embeddings @ self.classes.T)) / (group_scores.shape[2] + 1)
+        average = (total + _double(class_cosines)) / (group_scores.shape[2] + 1)
         scores = {"max": best, "average": average, "full": best.maximum(average)}
         return scores[self.aggregation].nan_to_num()
 

@@ -20,11 +20,11 @@ def rivalry(subject: Subject) -> Finding:
     rows = subject.held_out(own)
     images = subject.data.embeddings[rows]
     dat = subject.dat.fit(subject.data.prompts, _pool(subject))
-    density = dat.density(images)
+    cosines, density = dat.cosines(images), dat.density(images)
     measures = {  # each [N, G]
-        "cosine": dat.cosines(images).flatten(1),
+        "cosine": cosines.flatten(1),
         "density": density.flatten(1),
-        "dat": dat.group_scores(images, density).flatten(1),
+        "dat": dat.group_scores(cosines, density).flatten(1),
     }
     rival = _rival(subject, own, subject.predictions[rows], measures["cosine"])
     pairs = {name: (values[:, own], values[:, rival]) for name, values in measures.items()}

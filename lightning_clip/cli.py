@@ -1,7 +1,6 @@
 """The command line. It imports a command's module, and so torch, only once the options are good."""
 
 import errno
-import gc
 import io
 import logging
 import os
@@ -16,7 +15,7 @@ from typing import NoReturn
 from lightning_clip.arguments import COMMANDS, parse
 from lightning_clip.console import log, quiet_lightning
 from lightning_clip.errors import UserError
-from lightning_clip.importing import import_quickly
+from lightning_clip.importing import import_quickly, keep_imports
 
 DEBUG = "LIGHTNING_CLIP_DEBUG"
 OUT_OF_MEMORY = re.compile("out of memory|not enough memory|can't allocate memory")
@@ -56,7 +55,7 @@ def _set_up_terminal() -> None:
 def _import_command(command: str) -> Callable[..., None]:
     load = import_quickly if COMMANDS[command].runs_clip else import_module
     module = load(f"lightning_clip.commands.{command}")
-    gc.freeze()  # what is imported stays, so the collector need never walk it
+    keep_imports()
     return module.run
 
 

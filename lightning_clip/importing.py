@@ -1,9 +1,10 @@
 """Importing torch's ecosystem without the extras that it loads and a run never calls.
 
-Those extras take longer than all else in a short run. While we import the libraries, each gets a
+Those extras would be over a third of a short run. While we import the libraries, each gets a
 placeholder for its extras, which imports the real thing on first use. Other code gets the real one.
 """
 
+import atexit
 import builtins
 import gc
 import sys
@@ -17,15 +18,24 @@ from typing import Any
 EXTRAS = {
     "lightning": {"torch._dynamo"},
     "open_clip": {"timm", "timm.layers", "transformers", "transformers.modeling_outputs"},
+    "torch.utils.flop_counter": {"triton.runtime.jit"},
     "torchmetrics": {"scipy.signal", "transformers"},
     "torchvision": {"torch._dynamo.utils"},
 }
+"""By the package or module that imports them."""
 
 
 def import_quickly(name: str) -> ModuleType:
     """Import a module that needs torch."""
     with _collector_paused(), _extras_postponed():
         return import_module(name)
+
+
+def keep_imports() -> None:
+    """Spare the collector all that exists by now, also as the process ends."""
+    gc.freeze()
+    # Triton 3.9 would list its frozen objects as leaks.
+    atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else None)
 
 
 @contextmanager
@@ -51,8 +61,9 @@ def _extras_postponed() -> Iterator[None]:
     def postponing_import(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
-        importer = (globals or {}).get("__name__", "").partition(".")[0]
-        if level == 0 and name in EXTRAS.get(importer, ()) and name not in sys.modules:
+        importer = (globals or {}).get("__name__", "")
+        extras = EXTRAS.get(importer) or EXTRAS.get(importer.partition(".")[0], ())
+        if level == 0 and name in extras and name not in sys.modules:
             return _Placeholder(name if fromlist else name.partition(".")[0])
         return real_import(name, globals, locals, fromlist, level)
 

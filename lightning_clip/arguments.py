@@ -11,8 +11,8 @@ from pydantic.fields import FieldInfo
 
 from lightning_clip.config.load import Options, load_config, merge, options_of, parse_yaml
 from lightning_clip.config.run import Config
+from lightning_clip.config.task import PLACEHOLDER
 from lightning_clip.errors import UserError, suggest
-from lightning_clip.task import PLACEHOLDER
 
 ENCODING = ("data", "task", "model", "cache_dir", "seed", "trainer")
 LOADING = ("data.skip_unreadable", "data.batch_size", "data.num_workers")

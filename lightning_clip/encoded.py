@@ -10,9 +10,9 @@ from PIL.Image import Image
 from torch import Tensor
 
 from lightning_clip.config.run import Config, Precision
+from lightning_clip.config.task import Task
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Queries
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 BATCH_SIZE = 8192
 

@@ -6,8 +6,8 @@ import pytest
 
 from lightning_clip.arguments import parse
 from lightning_clip.config.load import dump_config, load_config
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
-from lightning_clip.task import Task
 
 SHIPPED = sorted(path.name for path in (Path(__file__).parents[1] / "configs").glob("*.yaml"))
 

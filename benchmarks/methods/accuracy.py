@@ -24,7 +24,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.data.load import load_dataset
 from lightning_clip.encoded import Encoded
 from lightning_clip.methods.base import UNKNOWN, Method, Pool
-from lightning_clip.methods.groups import group_accuracies
+from lightning_clip.methods.parts.groups import group_accuracies
 from lightning_clip.methods.parts.sampling import even_rows, generator
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models.backbones.base import load_backbone

@@ -20,10 +20,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.config.method_settings import make_method
+from lightning_clip.config.task import Task
 from lightning_clip.methods.base import UNKNOWN, Pool, Queries
 from lightning_clip.methods.parts.sampling import generator
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 
 class Shape(NamedTuple):

@@ -11,7 +11,7 @@ from lightning_clip.analysis.groups import BLANK
 from lightning_clip.analysis.schema import Json
 from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError, suggest
-from lightning_clip.methods.groups import join_names
+from lightning_clip.methods.parts.groups import join_names
 
 MAX_GROUPS = 2000
 BUILT_IN = ("key", "label", "attribute", "split", "unit")

@@ -5,9 +5,9 @@ from itertools import product
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightning_clip.methods.groups import join_names
+from lightning_clip.config.task import Task
+from lightning_clip.methods.parts.groups import join_names
 from lightning_clip.metrics import Accuracies, Layout
-from lightning_clip.task import Task
 
 BLANK = "(blank)"
 """Stands for a missing attribute or audit value in a group's name."""

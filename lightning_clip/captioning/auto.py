@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lightning_clip.config.run import Config
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Pool, Queries
 from lightning_clip.methods.blip_clip import BlipClipCaption, BlipClipImage
 from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.sampling import even_rows, stratified_folds
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 ABOUT_A_NOUN = [
     "this type of {} is called a",

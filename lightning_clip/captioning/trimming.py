@@ -3,7 +3,7 @@
 import re
 from itertools import chain, groupby, takewhile
 
-from lightning_clip.task import Task
+from lightning_clip.config.task import Task
 
 LINKS = frozenset(
     """

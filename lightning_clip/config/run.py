@@ -12,7 +12,7 @@ from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.outputs import ReportConfig, WandbConfig
 from lightning_clip.config.section import LocalPath, ModelName, Section
-from lightning_clip.task import Task
+from lightning_clip.config.task import Task
 
 Precision = Literal["32-true", "bf16-true", "16-true"]
 

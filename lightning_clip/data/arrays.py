@@ -7,11 +7,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from lightning_clip.config.data import DataConfig
+from lightning_clip.config.task import Task
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.listing import Listing
 from lightning_clip.data.load import as_dataset, index_listing
 from lightning_clip.errors import UserError
-from lightning_clip.task import Task
 
 
 def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) -> Dataset:

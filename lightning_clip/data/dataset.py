@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from lightning_clip.task import Task
+from lightning_clip.config.task import Task
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Config
+from lightning_clip.config.task import Task
 from lightning_clip.console import log
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.folders import mostly_missing
@@ -16,7 +17,6 @@ from lightning_clip.data.layouts import read_listing
 from lightning_clip.data.listing import Listing, name_rows, refuse_repeats
 from lightning_clip.data.splits import assign_splits, sample_groups, unit_names
 from lightning_clip.errors import UserError, some, suggest
-from lightning_clip.task import Task
 
 
 def load_dataset(config: Config) -> Dataset:

@@ -14,9 +14,9 @@ from lightning_clip.methods.balanced import Balanced, HeldOut
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
 from lightning_clip.methods.dat import MIN_REFERENCES, Dat
 from lightning_clip.methods.group_prompts import GroupPrompts
-from lightning_clip.methods.groups import rows_by_group
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes
+from lightning_clip.methods.parts.groups import rows_by_group
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.zero_shot import ZeroShot
 

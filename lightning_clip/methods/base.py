@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.section import Split
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 UNKNOWN = -1
 """A class or attribute that is blank, or that the method did not declare."""

@@ -21,7 +21,7 @@ from lightning_clip.console import log
 from lightning_clip.errors import UserError, some
 from lightning_clip.methods.base import Input, Method, Pool, Queries
 from lightning_clip.methods.group_prompts import group_cosines, group_embeddings
-from lightning_clip.methods.groups import group_names, rows_by_group
+from lightning_clip.methods.parts.groups import group_names, rows_by_group
 from lightning_clip.methods.parts.herding import herd
 from lightning_clip.methods.prompts import Prompts
 from sphere_knn import DensityIndex, Neighbors

@@ -6,12 +6,12 @@ from typing import ClassVar
 from torch import Tensor
 
 from lightning_clip.config.methods import DatStarSettings
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError, suggest
 from lightning_clip.methods.base import Input, Pool
 from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.parts.attributes import attribute_embeddings
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 
 @dataclass

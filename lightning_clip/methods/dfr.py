@@ -8,13 +8,13 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from lightning_clip.config.methods import DfrSettings
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Input, Pool
-from lightning_clip.methods.groups import group_accuracies, rows_by_group
+from lightning_clip.methods.parts.groups import group_accuracies, rows_by_group
 from lightning_clip.methods.parts.probe import Probe, coefficients_of
 from lightning_clip.methods.parts.sampling import even_rows, stratified_folds
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 
 @dataclass

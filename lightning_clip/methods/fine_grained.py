@@ -5,11 +5,11 @@ from typing import Self
 
 from torch import Tensor
 
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Method, Pool, Queries
-from lightning_clip.methods.groups import best_by_parent
+from lightning_clip.methods.parts.groups import best_by_parent
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 
 @dataclass

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.config.methods import OrthCaliSettings
+from lightning_clip.config.task import Task, fill
 from lightning_clip.methods.base import Pool
-from lightning_clip.methods.groups import need_attributes
+from lightning_clip.methods.parts.groups import need_attributes
 from lightning_clip.methods.parts.subspaces import orthonormal, without
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.zero_shot import ZeroShot
-from lightning_clip.task import Task, fill
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_clip.task import FinerName, Task
+from lightning_clip.config.task import FinerName, Task
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.methods import TrainPoolSettings
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
-from lightning_clip.methods.groups import need_attributes
+from lightning_clip.methods.parts.groups import need_attributes
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 
 @dataclass

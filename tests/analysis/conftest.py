@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import normalize
 
 from lightning_clip.config.load import load_config, merge
+from lightning_clip.config.task import Task
 from lightning_clip.encoded import Encoded
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 DIM = 16
 CLASS, CUE, IMAGE, TEXT = torch.eye(DIM)[:4]

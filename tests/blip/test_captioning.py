@@ -18,11 +18,11 @@ from lightning_clip.classifier import Classifier
 from lightning_clip.config.load import dump_config, load_config
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.inference import classify_images
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models.blip.captioner import BlipCaptioner
-from lightning_clip.task import Task
 
 AUTO = {"preambles": "auto", "auto_sample": 8}
 

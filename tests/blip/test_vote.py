@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch.nn.functional import normalize, one_hot
 
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Pool, Queries
 from lightning_clip.methods.blip_clip import BlipClipCaption, BlipClipImage
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 AXES = torch.eye(8)
 

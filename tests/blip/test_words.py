@@ -5,7 +5,7 @@ import pytest
 from lightning_clip.captioning.auto import candidates
 from lightning_clip.captioning.trimming import Trimmer
 from lightning_clip.config.load import load_config
-from lightning_clip.task import Task
+from lightning_clip.config.task import Task
 
 BIRDS = Task(
     classes=["landbird", "waterbird"],

@@ -10,9 +10,9 @@ import torch
 from torch.nn.functional import normalize
 
 from lightning_clip.config.method_settings import make_method
+from lightning_clip.config.task import Task
 from lightning_clip.methods.base import UNKNOWN, Pool, Queries
 from lightning_clip.methods.prompts import Prompts
-from lightning_clip.task import Task
 
 DIM = 48
 

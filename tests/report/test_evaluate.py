@@ -10,8 +10,8 @@ from sklearn import metrics as sk
 from lightning_clip.analysis.audit import check_audit
 from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.analysis.groups import Groups
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
-from lightning_clip.task import Task
 
 
 def answers(run, method="zero_shot"):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from lightning_clip.analysis.coverage.term_counts import words_of
 from lightning_clip.config.analysis import CoverageConfig
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError, some
-from lightning_clip.task import Task
 
 
 @dataclass(frozen=True)

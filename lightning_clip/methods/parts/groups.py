@@ -7,9 +7,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.task import Task
 
 
 def join_names(parts: Iterable[Sequence[str]]) -> list[str]:

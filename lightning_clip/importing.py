@@ -62,7 +62,7 @@ def _extras_postponed() -> Iterator[None]:
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         importer = (globals or {}).get("__name__", "")
-        extras = EXTRAS.get(importer) or EXTRAS.get(importer.partition(".")[0], ())
+        extras = EXTRAS.get(importer) or EXTRAS.get(importer.partition(".")[0], set())
         if level == 0 and name in extras and name not in sys.modules:
             return _Placeholder(name if fromlist else name.partition(".")[0])
         return real_import(name, globals, locals, fromlist, level)

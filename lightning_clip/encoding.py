@@ -79,6 +79,8 @@ class ImageEmbeddings:
         self.backbone = backbone
         self.ranks = ranks
         identity = backbone.identity | {"precision": ranks.precision, "decoding": DECODING_VERSION}
+        if backbone.float32_layers and ranks.precision != "32-true":
+            identity["float32_layers"] = backbone.float32_layers
         self.cache = Cache(config.cache_dir, "embeddings", identity)
 
     def fill(self, table: pd.DataFrame) -> None:

@@ -1,25 +1,46 @@
 """The share of each method's predictions that changes when images are encoded in bf16."""
 
 import argparse
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 from measure import publish
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import conv2d, linear, normalize
+from torch.overrides import TorchFunctionMode
 
 from lightning_clip.config.load import load_config
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.methods import CATALOG
-from lightning_clip.config.run import Config
+from lightning_clip.config.run import Config, TrainerConfig
 from lightning_clip.config.section import SPLITS
+from lightning_clip.devices import hardware
 from lightning_clip.encoded import Encoded
 from lightning_clip.pipeline import encode
 
-MODELS = ("ViT-B-32", "RN50")
+HAS_BF16 = hardware.precision(TrainerConfig()) == "bf16-true"
 METHODS = [name for name in CATALOG if not name.startswith("blip")]
+
+
+class RoundedProducts(TorchFunctionMode):
+    """bf16 products as the hardware takes them: summed in float32, and then rounded.
+
+    A CPU without bf16 does this several times as fast as torch's own emulation.
+    """
+
+    PRODUCTS = (conv2d, linear)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in self.PRODUCTS or args[0].dtype != torch.bfloat16:
+            return func(*args, **kwargs)
+        args, kwargs = apply_to_collection((args, kwargs), Tensor, Tensor.float)
+        return apply_to_collection(func(*args, **kwargs), Tensor, Tensor.bfloat16)
 
 
 def encoded(root: Path, model: str, precision: str) -> tuple[Config, Encoded]:
@@ -29,7 +50,8 @@ def encoded(root: Path, model: str, precision: str) -> tuple[Config, Encoded]:
         "trainer": {"precision": precision, "devices": 1},
     }
     config = load_config("waterbirds.yaml", options)
-    data = encode(config, [], SPLITS)
+    with nullcontext() if HAS_BF16 else RoundedProducts():
+        data = encode(config, [], SPLITS)
     assert data is not None
     return config, data
 
@@ -57,18 +79,22 @@ def compare(root: Path, model: str, stored: str | None) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, help="images in the Waterbirds layout")
-    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--ours", nargs="*", default=["ViT-B-32", "RN50"], metavar="MODEL")
+    parser.add_argument("--stored", nargs="*", default=[], metavar="MODEL")
     parser.add_argument(
-        "--bf16", help="bf16 embeddings made elsewhere, in the table's order: FOLDER/{model}.npy"
+        "--embeddings", help="for --stored: FOLDER/{model}.npy, made in bf16, in the table's order"
     )
     options = parser.parse_args()
-    columns = {model: compare(options.root, model, options.bf16) for model in options.models}
+    cases = {f"{model}, ours": (model, None) for model in options.ours}
+    cases |= {f"{model}, open_clip's": (model, options.embeddings) for model in options.stored}
+    columns = {title: compare(options.root, *case) for title, case in cases.items()}
     rows: list[dict[str, object]] = [
-        {"": name} | {model: column[name] for model, column in columns.items()}
-        for name in columns[options.models[0]]
+        {"": name} | {title: column[name] for title, column in columns.items()}
+        for name in next(iter(columns.values()))
     ]
-    origin = "stored embeddings, made with open_clip" if options.bf16 else "our encoder"
-    note = f"Predictions that change from float32 to bf16, in pool and test. bf16 is from {origin}."
+    note = "Predictions that change when pool and test are encoded in bf16 in place of float32."
+    if not HAS_BF16:
+        note += " For our encoder, products of bf16 values were summed in float32 and rounded."
     publish("precision", note, rows)
 
 

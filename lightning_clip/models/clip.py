@@ -15,6 +15,7 @@ class ClipEncoder(ImageModule):
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
         self.tower = backbone.image_tower()
+        self.takes_float32 = bool(backbone.float32_layers)
         self.preprocess = backbone.preprocessing.crop
         self.resolution = backbone.preprocessing.resolution
         # Not a buffer, which would be rounded to bf16 along with the weights.
@@ -33,5 +34,6 @@ class ClipEncoder(ImageModule):
     def forward(self, pixels: Tensor) -> tuple[Tensor]:  # uint8 [B, 3, H, W] -> unit rows [B, D]
         self.normalisation = self.normalisation.to(pixels.device)
         scale, offset = self.normalisation[:, :, None, None]
-        features = self.tower(torch.addcmul(offset, pixels.float(), scale).to(self.dtype))
+        inputs = torch.addcmul(offset, pixels.float(), scale)
+        features = self.tower(inputs if self.takes_float32 else inputs.to(self.dtype))
         return (normalize(features.float(), dim=1),)

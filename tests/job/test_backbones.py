@@ -21,6 +21,7 @@ from lightning_clip.models.text import TextEmbedder
 TEXTS = ["a photo of a cat", "dog", "a photo of a dog , a dog"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "photo", "of", "cat", "dog", ","]
 VIT = {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16, "layers": 2}
+RESNET = {"image_size": 64, "width": 8, "head_width": 16, "layers": [1, 2, 1, 1]}
 BERT = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 BERT |= {"num_hidden_layers": 1, "vocab_size": len(WORDS), "max_position_embeddings": 40}
 TIMM = {"image_size": 160, "timm_model_name": "test_vit", "timm_pool": "avg", "timm_proj": "linear"}
@@ -63,7 +64,7 @@ def tokenizer():
         {"vision_cfg": VIT | {"patch_size": 7}},
         {"vision_cfg": VIT | {"pool_type": "avg"}},
         {"vision_cfg": VIT | {"ls_init_value": 0.5}},
-        {"vision_cfg": {"image_size": 64, "width": 8, "head_width": 16, "layers": [1, 2, 1, 1]}},
+        {"vision_cfg": RESNET},
         {"vision_cfg": TIMM, "text_cfg": SIGLIP_TEXT, "custom_text": True, "init_logit_bias": -10},
     ],
     ids=["quick_gelu", "gelu", "odd_patches", "mean_pool", "layer_scale", "resnet", "siglip"],
@@ -159,3 +160,22 @@ def test_an_audio_model_is_refused():
     name = next(name for name in open_clip.list_models() if "CLAP" in name)
     with pytest.raises(UserError, match="does not embed images"):
         load_backbone(ModelConfig(name=name, pretrained="random"), Path("cache"))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("changes", [{}, {"vision_cfg": RESNET}], ids=["vit", "resnet"])
+def test_bf16_stays_close_to_open_clips_float32(save_clip, images, changes):
+    name = save_clip(**changes)
+    encoder = ClipEncoder.from_pretrained(name).to(torch.bfloat16)
+    (found,) = encoder(torch.stack([encoder.preprocess(image) for image in images]))
+    assert 1e-4 < (found - stock(name, images)[0]).abs().max() < 0.02
+
+
+@torch.no_grad()
+def test_a_resnets_first_layers_are_exact_in_bf16(save_clip, images):
+    name, seen = save_clip(vision_cfg=RESNET), []
+    for dtype in (torch.float32, torch.bfloat16):
+        encoder = ClipEncoder.from_pretrained(name).to(dtype)
+        encoder.tower.layer1.register_forward_hook(lambda _, inputs, output: seen.append(output))
+        encoder(encoder.preprocess(images[0])[None])
+    assert torch.equal(*seen)

@@ -30,6 +30,9 @@ class Backbone(ABC):
     tolerates_bf16: bool = False
     """Whether bf16 is known to change under 1% of the predictions of this kind of image tower."""
 
+    float32_layers: tuple[str, ...] = ()
+    """The first layers of the image tower, if they stay in float32 at any precision."""
+
     @abstractmethod
     def image_tower(self) -> nn.Module:
         """A new frozen module from normalised pixels [B, 3, H, W] to features [B, D]."""

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import open_clip
 import torch
 from open_clip.factory import _find_checkpoint_in_dir, parse_model_name
+from open_clip.modified_resnet import ModifiedResNet
 from open_clip.pretrained import download_pretrained_from_hf
 from open_clip.transform import PreprocessCfg, image_transform_v2, merge_preprocess_dict
 from open_clip.transformer import VisionTransformer
@@ -21,7 +22,7 @@ from torchvision.transforms import Compose, PILToTensor
 from lightning_clip.config.run import ModelConfig
 from lightning_clip.errors import UserError, suggest
 from lightning_clip.models.backbones.base import Backbone, Preprocessing
-from lightning_clip.models.backbones.open_clip_swaps import speed_up
+from lightning_clip.models.backbones.open_clip_swaps import RESNET_FLOAT32_LAYERS, speed_up
 from lightning_clip.models.weights import digest_weights, fetch
 
 
@@ -32,7 +33,10 @@ class OpenClipBackbone(Backbone):
         if "vision_cfg" not in architecture:
             raise UserError(f"{self.name} does not embed images. Set another model.name.")
         self.model = self._load()
-        self.tolerates_bf16 = isinstance(self.model.visual, VisionTransformer)
+        is_vit = isinstance(self.model.visual, VisionTransformer)
+        self.tolerates_bf16 = is_vit or self.name in ("RN50", "RN50-quickgelu")
+        if type(self.model.visual) is ModifiedResNet:
+            self.float32_layers = RESNET_FLOAT32_LAYERS
         architecture["quick_gelu"] = self.tag.get(
             "quick_gelu", architecture.get("quick_gelu", False)
         )

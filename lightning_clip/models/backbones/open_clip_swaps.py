@@ -7,12 +7,13 @@ import torch
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import conv2d, scaled_dot_product_attention
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from lightning_clip.models.linear import FusedLinear
 
 QUICK_GELU = 1.702  # QuickGELU(x) = SiLU(1.702 x) / 1.702
+RESNET_FLOAT32_LAYERS = ("conv1", "conv2", "conv3", "layer1")
 
 
 def speed_up(tower: nn.Module) -> nn.Module:
@@ -22,6 +23,7 @@ def speed_up(tower: nn.Module) -> nn.Module:
     elif type(tower) is ModifiedResNet:
         _fold_batch_norms(tower)
         tower.to(memory_format=torch.channels_last)
+        _keep_first_layers_in_float32(tower)
     return tower.eval().requires_grad_(False)
 
 
@@ -65,6 +67,19 @@ class Block(nn.Module):
         return self.down(self.up(self.ln_2(x)), residual=x)
 
 
+class Float32Convolution(nn.Module):
+    def __init__(self, stock: nn.Conv2d) -> None:
+        super().__init__()
+        self.stride, self.padding = stock.stride, stock.padding
+        # Their bits as integers, which follow the module to a device but not to another precision.
+        for name, tensor in stock.named_parameters():
+            self.register_buffer(name, tensor.detach().view(torch.int32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = (bits.view(torch.float32) for bits in self.buffers())
+        return conv2d(x.float(), weight, bias, self.stride, self.padding)
+
+
 def _speed_up_transformer(tower: VisionTransformer) -> None:
     blocks = tower.transformer.resblocks
     pools_class_token = tower.pool_type == "tok" and tower.attn_pool is None
@@ -90,3 +105,15 @@ def _fold_batch_norms(tower: nn.Module) -> None:
             if isinstance(convolution, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, first, fuse_conv_bn_eval(convolution, norm))
                 setattr(parent, second, nn.Identity())
+
+
+def _keep_first_layers_in_float32(tower: ModifiedResNet) -> None:
+    """They do a sixth of a ResNet's work, and would cause most of its error in bf16."""
+    for name, layer in list(tower.named_modules()):
+        if isinstance(layer, nn.Conv2d) and name.startswith(RESNET_FLOAT32_LAYERS):
+            tower.set_submodule(name, Float32Convolution(layer))
+    tower.layer2.register_forward_pre_hook(_to_own_precision)
+
+
+def _to_own_precision(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].to(next(layer.parameters()).dtype)

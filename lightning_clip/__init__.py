@@ -5,6 +5,8 @@ from typing import Any
 from lightning_clip.errors import UserError
 from lightning_clip.importing import import_quickly
 
+__version__ = "0.2.0"
+
 # Imported on first use, so that the command line answers before torch loads.
 _HOMES = {
     "Classifier": "classifier",
@@ -28,3 +30,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_quickly(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

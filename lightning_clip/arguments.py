@@ -9,6 +9,8 @@ from typing import Annotated, Any, NoReturn, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from lightning_clip import __version__
+from lightning_clip.config.data import NO_IMAGES
 from lightning_clip.config.load import Options, load_config, merge, options_of, parse_yaml
 from lightning_clip.config.run import Config
 from lightning_clip.config.task import PLACEHOLDER
@@ -24,6 +26,7 @@ class Command:
     summary: str
     options: tuple[str, ...] = ()  # the config's sections and options that it takes as flags
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # for `add_argument`
+    needs_data: bool = False
     runs_clip: bool = True  # the others need not wait for torch to load
 
 
@@ -32,7 +35,9 @@ def _path(text: str, **more: Any) -> dict[str, Any]:
 
 
 COMMANDS = {
-    "predict": Command("score methods by group, and save the results", (*FITTING, "report")),
+    "predict": Command(
+        "score methods by group, and save the results", (*FITTING, "report"), needs_data=True
+    ),
     "classify": Command(
         "apply a saved classifier to new images",
         ("model", "blip.model", "cache_dir", "trainer", *LOADING),
@@ -42,13 +47,19 @@ COMMANDS = {
             "--output": _path("the .parquet file to write", required=True),
         },
     ),
-    "diagnose": Command("draw why a group fails, and name likely cues", (*FITTING, "diagnose")),
-    "sweep": Command("try a grid of settings, choosing on val", (*FITTING, "sweep")),
+    "diagnose": Command(
+        "draw why a group fails, and name likely cues", (*FITTING, "diagnose"), needs_data=True
+    ),
+    "sweep": Command(
+        "try a grid of settings, choosing on val", (*FITTING, "sweep"), needs_data=True
+    ),
     "collect": Command(
         "gather runs into one table: CSV, Markdown and LaTeX",
         arguments={
             "runs": _path("output folders of predict, or folders that hold them", nargs="+"),
-            "--output": _path("where the tables go", default=Path("runs/table")),
+            "--output": _path(
+                "where the tables go; by default, runs/table", default=Path("runs/table")
+            ),
         },
         runs_clip=False,
     ),
@@ -61,6 +72,7 @@ COMMANDS = {
         "copy a dataset into WebDataset shards",
         ("data", "task", "cache_dir", "seed"),
         {"--output": _path("a new folder for the shards", required=True)},
+        needs_data=True,
         runs_clip=False,
     ),
     "download": Command("fetch weights and data for an offline machine", (*FITTING, "coverage")),
@@ -89,11 +101,13 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     flags = [(option, given.pop(option)) for option in fields if option in given]
     for option, text in [*flags, *_keyed_flags(rest, command)]:
         value = _value(option, text, fields.get(option))
-        for key in reversed(option.split(".")):
+        for key in reversed(_keys(option)):
             value = {key: value}
         overrides = merge(overrides, value)
     if command.options:
         given["config"] = load_config(given["config"], overrides)
+    if command.needs_data and given["config"].data.source is None:
+        raise UserError(NO_IMAGES)
     return name, given
 
 
@@ -102,6 +116,7 @@ def _parser() -> _Parser:
         prog="python -m lightning_clip",
         description="Measure, explain and fix CLIP's zero-shot failures on rare groups.",
     )
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         sub = commands.add_parser(
@@ -125,8 +140,9 @@ def _options(command: Command) -> Iterator[tuple[str, FieldInfo]]:
 
 
 def _help(info: FieldInfo) -> str:
-    is_shown = info.default_factory is None and isinstance(info.default, str | int | float | list)
-    text = f"{info.description} Default: {info.default}." if is_shown else f"{info.description}"
+    default = list(info.default) if isinstance(info.default, tuple) else info.default
+    is_shown = isinstance(default, str | int | float | list)
+    text = f"{info.description} Default: {default}." if is_shown else f"{info.description}"
     return text.replace("%", "%%")
 
 
@@ -145,6 +161,14 @@ def _keyed_flags(words: list[str], command: Command) -> Iterator[tuple[str, str]
         if (text := value if has_value else next(remaining, None)) is None:
             raise UserError(f"{flag} needs a value.")
         yield flag.removeprefix("--"), text
+
+
+def _keys(option: str) -> list[str]:
+    """A method of the user's has dots in its own name, as in settings.package.Class.setting."""
+    keys = option.split(".")
+    if keys[0] == "settings" and len(keys) > 3:
+        return ["settings", ".".join(keys[1:-1]), keys[-1]]
+    return keys
 
 
 def _value(option: str, text: str, info: FieldInfo | None) -> Any:

@@ -34,7 +34,11 @@ class Classifier:
 
     @classmethod
     def of(cls, run: Run, name: str) -> Self:
-        return cls(run.methods[name], run.config, run.data.backbone, run.data.embeddings.shape[1])
+        config = run.config
+        if run.data.captions is not None:  # new images have no labels by which `auto` could choose
+            blip = config.blip.model_copy(update={"preambles": run.data.captions.preambles})
+            config = config.model_copy(update={"blip": blip})
+        return cls(run.methods[name], config, run.data.backbone, run.data.embeddings.shape[1])
 
     def check_backbone(self, identity: dict[str, object]) -> None:
         """Refuse other embeddings. A setting that only one side knows is from another release."""

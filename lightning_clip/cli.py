@@ -23,6 +23,7 @@ OUT_OF_MEMORY = re.compile("out of memory|not enough memory|can't allocate memor
 
 def main(argv: Sequence[str] | None = None) -> None:
     _set_up_terminal()
+    sys.path.append("")  # so that the console script, like `python -m`, finds a user's methods
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
         run = _import_command(command)

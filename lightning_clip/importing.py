@@ -8,6 +8,7 @@ import atexit
 import builtins
 import gc
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -24,10 +25,14 @@ EXTRAS = {
 }
 """By the package or module that imports them."""
 
+_one_thread = threading.RLock()  # two would undo each other's patches out of order
+
 
 def import_quickly(name: str) -> ModuleType:
     """Import a module that needs torch."""
-    with _collector_paused(), _extras_postponed():
+    if name in sys.modules:
+        return import_module(name)  # which waits, should another thread be loading it
+    with _one_thread, _collector_paused(), _extras_postponed():
         return import_module(name)
 
 

@@ -85,6 +85,4 @@ def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Conf
         "settings": config.settings | {name: method.settings() for name, method in methods.items()},
         "trainer": config.trainer.model_copy(update={"precision": data.precision}),
     }
-    if data.captions is not None:
-        changes["blip"] = config.blip.model_copy(update={"preambles": data.captions.preambles})
     return config.model_copy(update=changes)

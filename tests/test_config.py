@@ -1,12 +1,15 @@
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from lightning_clip.arguments import parse
+from lightning_clip.config.data import DatasetName
 from lightning_clip.config.load import dump_config, load_config
 from lightning_clip.config.task import Task
+from lightning_clip.data.known import DATASETS
 from lightning_clip.errors import UserError
 
 SHIPPED = sorted(path.name for path in (Path(__file__).parents[1] / "configs").glob("*.yaml"))
@@ -20,7 +23,7 @@ def elsewhere(tmp_path, monkeypatch):
 def configure(text, *flags, encoding="utf-8"):
     Path("project/pets").mkdir(parents=True, exist_ok=True)
     Path("project/c.yaml").write_text(text, encoding)
-    return parse(["predict", "--config", "project/c.yaml", *flags])[1]["config"]
+    return parse(["download", "--config", "project/c.yaml", *flags])[1]["config"]
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -90,7 +93,13 @@ def test_braces_in_names_stay_text():
 
 @pytest.mark.parametrize(
     ("words", "status"),
-    [(["predict", "--help"], 0), (["predict", "--config", "demo.yaml", "--settings.dat.kk=1"], 1)],
+    [
+        (["predict", "--help"], 0),
+        (["--version"], 0),
+        (["predict"], 1),
+        (["predict", "--data.dataset", "waterbird"], 1),
+        (["predict", "--config", "demo.yaml", "--settings.dat.kk=1"], 1),
+    ],
 )
 def test_help_and_mistakes_need_no_torch(words, status):
     command = [sys.executable, "-X", "importtime", "-m", "lightning_clip", *words]
@@ -122,3 +131,9 @@ def test_python_callers_may_pass_paths():
     config = load_config(None, options)
     assert config.data.root == str(Path.cwd())
     assert config.model.pretrained == str(Path.cwd() / "weights.pt")
+
+
+def test_each_dataset_that_a_config_may_name_has_a_reader():
+    assert set(get_args(DatasetName)) == {"demo", *DATASETS}
+    with pytest.raises(UserError, match=r"data\.dataset: got 'celebA'; expected .*'celeba'"):
+        configure("data: {dataset: celebA}")

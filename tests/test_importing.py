@@ -5,11 +5,14 @@ import sys
 
 SCRIPT = """
 import builtins, sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 import lightning_clip
 from lightning_clip.importing import EXTRAS, import_quickly
 
 real_import = builtins.__import__
-lightning_clip.predict
+with ThreadPoolExecutor(2) as threads:  # as a server's first two requests would
+    assert all(threads.map(partial(getattr, lightning_clip), ["predict", "classify"]))
 open_clip = import_quickly("open_clip")
 import lightning, torch
 

@@ -10,6 +10,7 @@ from lightning_clip.analysis.breakdown import Breakdown, Scorer
 from lightning_clip.analysis.groups import BLANK
 from lightning_clip.analysis.schema import Json
 from lightning_clip.config.run import Config
+from lightning_clip.data.tables import find_column
 from lightning_clip.errors import UserError, suggest
 from lightning_clip.methods.parts.groups import join_names
 
@@ -22,13 +23,13 @@ Axis = tuple[np.ndarray, list[str]]
 
 def check_audit(config: Config, table: pd.DataFrame) -> None:
     """Refuse columns that cannot be audited. It needs only `Dataset.table`, so it can run early."""
-    known = [name for name in table if name not in BUILT_IN and not name.startswith("_")]
+    known = _further_columns(table)
     evaluated = table[table["split"] == config.data.evaluate]
     for name in config.report.audit:
-        if name not in known:
+        if (column := find_column(known, name)) is None:
             hint = suggest(name, known) if known else "It has only files, labels and splits."
             raise UserError(f"report.audit: the metadata has no further column {name!r}. {hint}")
-        if (values := evaluated[name].nunique()) > MAX_GROUPS:
+        if (values := evaluated[column].nunique()) > MAX_GROUPS:
             raise UserError(
                 f"report.audit: the column {name!r} has {values:,} values, and the limit is "
                 f"{MAX_GROUPS:,}. Put them into ranges in a new column."
@@ -43,12 +44,16 @@ def audit(
     own = {"label": (groups.labels, task.classes)}
     if groups.layout.over != "classes":
         own["attribute"] = (groups.attributes, [*task.attributes, BLANK])
-    further = {name: _coded(table[name]) for name in columns}
+    further = {name: _coded(table[find_column(_further_columns(table), name)]) for name in columns}
     axes = own | further
     return [
         {"columns": list(crossing)} | _breakdown([axes[n] for n in crossing], scorer, correct)
         for crossing in _crossings(list(own), list(further))
     ]
+
+
+def _further_columns(table: pd.DataFrame) -> list[str]:
+    return [name for name in table if name not in BUILT_IN and not name.startswith("_")]
 
 
 def _coded(column: pd.Series) -> Axis:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from lightning_clip import __version__
 from lightning_clip.analysis.audit import audit
 from lightning_clip.analysis.breakdown import Score, Scorer
 from lightning_clip.analysis.detail import confusion, detail, margins
@@ -53,6 +54,7 @@ def _outline(
     blank = int(groups.cell_counts[:, -1].sum()) if task.attributes else 0
     return {
         "format_version": FORMAT_VERSION,
+        "release": __version__,
         "split": config.data.evaluate,
         "samples": {
             "read": len(table),

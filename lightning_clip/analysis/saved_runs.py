@@ -57,8 +57,8 @@ def scored_images(folder: Path) -> frozenset[str]:
 
 
 def canonical(value: Any) -> str:
-    """Equal for equal JSON values, and hashable."""
-    return json.dumps(value, sort_keys=True)
+    """Equal for equal JSON values, 1 and 1.0 included, and hashable."""
+    return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
 
 
 def _run_folders(paths: Iterable[Path]) -> list[Path]:
@@ -100,8 +100,9 @@ def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> I
     model = _last_part(config["model"]["name"])
     if ":" not in config["model"]["name"]:
         model += f" ({_last_part(config['model']['pretrained'])})"
+    release = metrics.get("release", "0.1.0")  # which did not name itself
     for name, method in metrics["methods"].items():
-        settings = config["settings"].get(name, {})
+        settings = config["settings"].get(name, {}) | {"release": release}
         if "captions" in method["uses"]:
             settings = settings | {f"blip.{key}": value for key, value in config["blip"].items()}
         yield Result(

@@ -4,12 +4,12 @@ from lightning_clip import captioning
 from lightning_clip.config.method_settings import method_class
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import load_dataset
-from lightning_clip.data.prepare import source_lock, source_of
+from lightning_clip.data.prepare import source_lock
 from lightning_clip.models.backbones.base import load_backbone
 
 
 def run(config: Config) -> None:
-    if source := source_of(config):
+    if source := config.data.source:
         with source_lock(source, config.cache_dir):
             print(f"Data: {len(load_dataset(config).table):,} images")
     load_backbone(config.model, config.cache_dir).fits("a photo")  # which fetches the tokenizer

@@ -1,14 +1,19 @@
 """Where the images are and what their metadata means."""
 
+from typing import Literal
+
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lightning_clip.config.section import Location, Section, Split
+
+DatasetName = Literal["demo", "waterbirds", "celeba", "cats", "covid", "fmow"]
+NO_IMAGES = "No images were given. Set data.root to a folder or to shards."
 
 
 class DataConfig(Section):
     root: Location | None = None
     """A folder with a metadata table, <split>/<class>/ folders, an official dataset, or shards."""
-    dataset: str | None = None
+    dataset: DatasetName | None = None
     """demo, waterbirds, celeba, cats, covid or fmow. Without root, the first three are fetched."""
     url: Location | None = None
     """A mirror of the known dataset's .tar.gz archive, to download in place of the official one."""
@@ -36,3 +41,8 @@ class DataConfig(Section):
     """Images per batch. By default, chosen for the device."""
     num_workers: NonNegativeInt | None = None
     """Decoding processes per device. By default, chosen for the machine and the job."""
+
+    @property
+    def source(self) -> str | None:
+        """What names the data."""
+        return self.root or self.dataset or self.metadata

@@ -36,7 +36,7 @@ class TrainerConfig(Section):
     num_nodes: PositiveInt | None = None
     """Nodes in the job. By default, those that torchrun or SLURM started."""
     precision: Precision | Literal["auto"] = "auto"
-    """Precision of the image encoders. auto is bf16-true for a ViT, where it is native."""
+    """Precision of the image encoders. auto is bf16-true for a ViT or RN50, where it is native."""
 
 
 class Config(Section):
@@ -50,9 +50,9 @@ class Config(Section):
     settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Settings for each method, as in --settings.dat.k 5."""
     output_dir: LocalPath = Field(default=Path("runs/run"), validate_default=True)
-    """Where results go. By default, runs/<name of the config>."""
+    """Where results go. By default, runs/<name of the config>, or runs/run without one."""
     cache_dir: LocalPath = Field(default_factory=default_cache_dir, validate_default=True)
-    """Where downloads, packed shards, embeddings and captions are kept."""
+    """For downloads, shards and embeddings. By default LIGHTNING_CLIP_CACHE, or the usual place."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the automatic split, max_per_group and the methods that draw samples."""
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)

@@ -1,5 +1,6 @@
 """Image files in a folder, labelled by a table or by the folders that they lie in."""
 
+import unicodedata
 from pathlib import Path
 
 import pandas as pd
@@ -24,6 +25,8 @@ def read_with_table(folder: Path, path: Path, data: DataConfig) -> Listing:
     rows = read_table(path, data.file_column)
     column = need_column(rows, data.file_column, path, "Set data.file_column.")
     table = with_keys(with_roles(rows.drop(columns=column), data, path), rows[column], path)
+    accented = table["key"][~table["key"].str.isascii()]
+    table.loc[accented.index, "key"] = [_as_on_disk(folder, key) for key in accented]
     return Listing(table.assign(_path=under(folder, table["key"])), path)
 
 
@@ -61,6 +64,12 @@ def is_file(path: str) -> bool:
         return Path(path).is_file()
     except OSError:  # a name too long, or a folder that may not be entered
         return False
+
+
+def _as_on_disk(folder: Path, name: str) -> str:
+    """Unicode spells an accent in two ways. macOS takes either, and Linux only the file's own."""
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((spelling for spelling in spellings if is_file(str(folder / spelling))), name)
 
 
 def _folder_name(keys: pd.Series, depth: int) -> pd.Series:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lightning_clip.config.data import DataConfig
+from lightning_clip.config.data import NO_IMAGES, DataConfig
 from lightning_clip.config.run import Config
 from lightning_clip.data import folders, known
 from lightning_clip.data.demo import draw_demo
@@ -13,16 +13,13 @@ from lightning_clip.data.shards import sidecars
 from lightning_clip.data.shards.labels import read_shards
 from lightning_clip.data.shards.sets import find_shards
 from lightning_clip.data.tables import mentions_column
-from lightning_clip.errors import UserError, suggest
+from lightning_clip.errors import UserError
 
 DEMO = "demo"
 
 
 def read_listing(config: Config) -> Listing:
     data = config.data
-    if data.dataset not in (None, DEMO, *known.DATASETS):
-        hint = suggest(str(data.dataset), [DEMO, *known.DATASETS])
-        raise UserError(f"data.dataset: there is no dataset {data.dataset!r}. {hint}")
     metadata = _given_table(config)
     root = data.root or str(_default_root(config, metadata))
     if is_url(root) or not Path(root).is_dir():
@@ -85,4 +82,4 @@ def _default_root(config: Config, metadata: Path | None) -> Path:
         return download(config.data.dataset, config.data.url, config.cache_dir)
     if metadata:
         return metadata.parent
-    raise UserError("No images were given. Set data.root to a folder or to shards.")
+    raise UserError(NO_IMAGES)

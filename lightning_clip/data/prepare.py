@@ -20,10 +20,6 @@ from lightning_clip.files import check_writable
 from lightning_clip.methods.base import Method
 
 
-def source_of(config: Config) -> str | None:
-    return config.data.root or config.data.dataset or config.data.metadata
-
-
 def source_lock(source: object, cache_dir: Path) -> FileLock:
     """Whichever rank or run comes first downloads and packs; the others wait, then find it done."""
     check_writable(cache_dir / "locks", "cache_dir")
@@ -34,7 +30,7 @@ def source_lock(source: object, cache_dir: Path) -> FileLock:
 def select(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> Dataset:
     """The rows of `splits` and of the methods' pools."""
     needed = {*splits, *(split for method in methods for split in method.pool)}
-    with source_lock(source_of(config), config.cache_dir):
+    with source_lock(config.data.source, config.cache_dir):
         dataset = load_dataset(config)
     table = dataset.table
     labels = {
@@ -50,7 +46,7 @@ def select(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> 
 
 def in_shards(dataset: Dataset, config: Config) -> Dataset:
     """Each row with its address in a shard, and without the copies of scored images."""
-    source = source_of(config)
+    source = config.data.source
     with source_lock(source, config.cache_dir):
         table = with_addresses(dataset.table, source, config.cache_dir)
     return replace(dataset, table=_without_copies(table, config.data.evaluate))

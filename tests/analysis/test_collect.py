@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
+from lightning_clip import __version__
 from lightning_clip.analysis.collect import collect
 from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.commands import collect as command
@@ -108,3 +109,17 @@ def test_broken_and_conflicting_runs_are_named(add_run, tmp_path):
         (second / "metrics.json").write_text(content)
         with pytest.raises(UserError, match=f"second is not a whole run.*{cause}"):
             collect([second])
+
+
+def test_releases_are_not_averaged(add_run, tmp_path):
+    add_run("new", 0.6, seed=1)
+    first = add_run("first", 0.5) / "metrics.json"
+    first.write_text(first.read_text().replace('"release"', '"unknown"'))
+    table = collect([tmp_path / "runs"]).set_index("method")["worst_group"]
+    assert table.to_dict() == {"dat (release=0.1.0)": 0.5, f"dat (release={__version__})": 0.6}
+
+
+def test_1_and_1_point_0_are_one_setting(add_run, tmp_path):
+    add_run("whole", 0.5, settings={"dat": {"lambda_": 1}})
+    add_run("decimal", 0.7, settings={"dat": {"lambda_": 1.0}}, seed=1)
+    assert collect([tmp_path / "runs"])["seeds"].tolist() == [2]

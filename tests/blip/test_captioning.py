@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 from lightning_clip import pipeline
 from lightning_clip.captioning import auto
 from lightning_clip.classifier import Classifier
-from lightning_clip.config.load import dump_config, load_config
+from lightning_clip.config.load import dump_config
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.config.task import Task
@@ -43,7 +43,6 @@ def test_captions_reach_the_results_and_a_saved_classifier_repeats_them(configur
     table = predictions(config)
     assert table["caption"].str.startswith(captions.preambles[0]).all()
     assert table["caption"].nunique() > 2
-    assert load_config(config.output_dir / "config.yaml").blip.preambles == captions.preambles
 
     classifier = Classifier.load(config.output_dir / "classifiers/blip_clip_caption")
     options = Config(cache_dir=Path("other"), trainer=config.trainer)

@@ -1,5 +1,7 @@
 import os
 import sys
+from pathlib import Path
+from unicodedata import normalize
 
 import pytest
 
@@ -51,8 +53,6 @@ def test_wrong_roots_say_what_is_expected(root, touch, load):
     ]:
         with pytest.raises(UserError, match=message):
             load(location)
-    with pytest.raises(UserError, match="Did you mean 'celeba'"):
-        load(root, dataset="celebA")
 
 
 def test_classify_lists_a_folder_under_the_keys_of_predict(root, touch, load, tmp_path):
@@ -95,3 +95,12 @@ def test_a_name_that_is_not_text_is_refused(location, root, touch):
     touch(root, os.fsdecode(b"caf\xe9.jpg"))
     with pytest.raises(UserError, match="not UTF-8"):
         load_unlabelled([str(root / location)], root.parent)
+
+
+@pytest.mark.parametrize(("on_disk", "in_table"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_accents_may_be_spelled_otherwise_than_on_disk(root, touch, load, on_disk, in_table):
+    names = [normalize(on_disk, name) for name in ("é.jpg", "ü.jpg", "c.jpg")]
+    touch(root, *names)
+    rows = "file,label\né.jpg,cat\nü.jpg,dog\nc.jpg,dog\n"
+    (root / "metadata.csv").write_text(normalize(in_table, rows), "utf-8")
+    assert [Path(path).is_file() for path in load(root).table["_path"]] == [True] * 3

@@ -13,6 +13,7 @@ from PIL import Image
 from sklearn.metrics import accuracy_score
 
 from lightning_clip.config.methods import CATALOG
+from lightning_clip.devices import hardware
 
 WITHOUT_CAPTIONS = [name for name in CATALOG if not name.startswith("blip")]
 
@@ -127,24 +128,22 @@ def test_packed_shards_give_the_folders_result(cli, predict, encoded):
     assert "not empty" in cli("pack", "--data.root", "pets", "--output", "shards").error
 
 
-def test_a_method_from_outside_the_package(predict, tmp_path, monkeypatch):
+def test_a_method_from_outside_the_package(predict):
     page = (Path(__file__).parents[2] / "docs/extending.md").read_text("utf-8")
     Path("my_methods.py").write_text(page.split("```python\n")[1].split("```")[0])
-    monkeypatch.syspath_prepend(tmp_path)
     name = "my_methods.NearestMean"
-    predictions = predict("--methods", name, "--settings", f"{{{name}: {{text_weight: 0}}}}")
+    predictions = predict("--methods", name, f"--settings.{name}.text_weight", 0)
     assert (predictions[name] == predictions.label).all()
 
 
-def test_bf16_is_the_default_only_for_a_vit_where_it_is_native(predict, save_clip, monkeypatch):
+def test_bf16_is_the_default_only_where_it_is_native_and_measured(predict, save_clip, monkeypatch):
     def chosen(*words):
         predict("--methods", "zero_shot", "--trainer.precision", "auto", *words)
         return yaml.safe_load(Path("out/config.yaml").read_bytes())["trainer"]["precision"]
 
     resnet = {"image_size": 64, "width": 8, "head_width": 16, "layers": [1, 1, 1, 1]}
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(hardware, "_has_native_bf16", lambda _: False)
     assert chosen() == "32-true"
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(hardware, "_has_native_bf16", lambda _: True)
     assert chosen() == "bf16-true"
     assert chosen("--model.name", save_clip(vision_cfg=resnet)) == "32-true"

@@ -208,3 +208,9 @@ def test_prompt_sets_are_scored_with_their_spread(make_run):
         want[name] = right.groupby([table["label"], table["attribute"]]).mean().min()
     assert {name: s["worst_group"] for name, s in found["sets"].items()} == pytest.approx(want)
     assert found["spread"]["worst_group"] == pytest.approx(np.ptp(list(want.values())))
+
+
+def test_audit_finds_a_column_in_any_case(make_run):
+    lower, upper = (make_run(report={"audit": [name]}) for name in ("site", "SITE"))
+    check_audit(upper.config, upper.data.table)
+    assert evaluate(upper)["audit"][0]["methods"] == evaluate(lower)["audit"][0]["methods"]

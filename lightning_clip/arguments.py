@@ -27,7 +27,7 @@ class Command:
     options: tuple[str, ...] = ()  # the config's sections and options that it takes as flags
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # for `add_argument`
     needs_data: bool = False
-    runs_clip: bool = True  # the others need not wait for torch to load
+    runs_clip: bool = True  # so torch and Lightning are imported at its start
 
 
 def _path(text: str, **more: Any) -> dict[str, Any]:

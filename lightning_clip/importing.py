@@ -1,7 +1,8 @@
 """Importing torch's ecosystem without the extras that it loads and a run never calls.
 
 Those extras would be over a third of a short run. While we import the libraries, each gets a
-placeholder for its extras, which imports the real thing on first use. Other code gets the real one.
+placeholder for its extras, which imports the real thing on first use. Other importers get the real
+module.
 """
 
 import atexit

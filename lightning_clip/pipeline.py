@@ -77,7 +77,7 @@ def _captioned_splits(methods: Sequence[Method], scored: Sequence[str]) -> set[s
 
 
 def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Config:
-    """The config with all that the run filled in or chose, and without the secrets in URLs."""
+    """The config with the task, settings and precision that ran, less the secrets in URLs."""
     urls = config.data.model_dump(include={"root", "metadata", "url"}, exclude_none=True)
     changes = {
         "data": config.data.model_copy(update={name: public(url) for name, url in urls.items()}),

@@ -4,6 +4,7 @@ from lightning_clip import pipeline
 from lightning_clip.analysis.sweep import sweep
 from lightning_clip.config.method_settings import method_class
 from lightning_clip.config.run import Config
+from lightning_clip.data.prepare import refuse_leaks
 from lightning_clip.files import check_writable
 from lightning_clip.report import tracking
 from lightning_clip.report.sweep.files import write_sweep
@@ -15,6 +16,7 @@ def run(config: Config) -> None:
     options = config.sweep
     points = options.points(config.settings.get(options.method, {}))
     methods = [method_class(options.method)(**settings) for settings in points]
+    refuse_leaks(methods, "test")  # val is held out in folds, so a pool may hold it
     folder = config.output_dir / "sweep"
     check_writable(folder, "output_dir")
     tracking.check(config)

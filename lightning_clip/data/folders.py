@@ -25,9 +25,8 @@ def read_with_table(folder: Path, path: Path, data: DataConfig) -> Listing:
     rows = read_table(path, data.file_column)
     column = need_column(rows, data.file_column, path, "Set data.file_column.")
     table = with_keys(with_roles(rows.drop(columns=column), data, path), rows[column], path)
-    accented = table["key"][~table["key"].str.isascii()]
-    table.loc[accented.index, "key"] = [_as_on_disk(folder, key) for key in accented]
-    return Listing(table.assign(_path=under(folder, table["key"])), path)
+    names = table["key"].map(lambda key: key if key.isascii() else _as_on_disk(folder, key))
+    return Listing(table.assign(_path=under(folder, names)), path)
 
 
 def read_class_folders(folder: Path, data: DataConfig) -> Listing | None:

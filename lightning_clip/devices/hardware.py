@@ -35,8 +35,11 @@ def precision(config: TrainerConfig, tolerates_bf16: bool = True) -> Precision:
 
 
 @contextmanager
-def exact_convolutions() -> Iterator[None]:
+def exact_convolutions(device: torch.device) -> Iterator[None]:
     """By default cuDNN rounds float32 inputs to TF32's 10 bits."""
+    if device.type != "cuda":
+        yield
+        return
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:

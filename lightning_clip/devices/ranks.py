@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_clip.cache import Cache
 from lightning_clip.config.run import Config
@@ -77,10 +79,11 @@ class Ranks:
         if rows.empty:
             return
         module, data = load(), self.config.data
+        _skip_weight_broadcast(module)
         images = ShardDataModule(
             addresses(rows), module.preprocess, module.resolution, data.batch_size, data.num_workers
         )
-        with progress(description, len(rows)) as bar, hardware.exact_convolutions():
+        with progress(description, len(rows)) as bar, hardware.exact_convolutions(self.device):
             trainer = self._trainer(CacheWriter(caches, bar))
             trainer.predict(module, datamodule=images, return_predictions=False)
         module.unload()
@@ -124,6 +127,12 @@ class Ranks:
             precision=self.precision,
             callbacks=list(callbacks),
         )
+
+
+def _skip_weight_broadcast(module: ImageModule) -> None:
+    """Each rank has loaded the weights itself."""
+    names = [name for name, _ in chain(module.named_parameters(), module.named_buffers())]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
 
 
 def _broadcast(mask: np.ndarray) -> np.ndarray:

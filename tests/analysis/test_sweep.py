@@ -12,7 +12,6 @@ from lightning_clip.analysis.sweep import sweep
 from lightning_clip.commands import sweep as command
 from lightning_clip.config.analysis import SweepConfig
 from lightning_clip.config.method_settings import make_method
-from lightning_clip.data.prepare import _refuse_leak
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.dat import Dat
@@ -117,18 +116,31 @@ def test_a_warning_is_not_repeated_for_every_fit(make_data, edited, caplog):
 
 def test_val_may_be_both_scored_and_swept_as_a_pool(make_data, configure, monkeypatch):
     data = make_data({"train": 8, "val": 8})
-
-    def encode(config, methods, splits):
-        for method in methods:
-            _refuse_leak(method, config.data.evaluate)
-        return data
-
-    monkeypatch.setattr("lightning_clip.pipeline.encode", encode)
+    monkeypatch.setattr("lightning_clip.pipeline.encode", lambda *_: data)
     monkeypatch.setattr("lightning_clip.report.sweep.files.save_figure", lambda *_: None)
     config = configure(data={"evaluate": "val"}, sweep={"grid": {"pool": ["train", "val"]}})
     command.run(config)
     rows = pd.read_parquet(config.output_dir / "sweep/sweep.parquet")
     assert rows[["pool", "held_out"]].to_numpy().tolist() == [["train", False], ["val", True]]
+
+
+def test_a_pool_that_is_no_setting_cannot_hold_test_either(configure, tmp_path, monkeypatch):
+    (tmp_path / "leaky.py").write_text(LEAKY)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match="would fit on the labels of test"):
+        command.run(configure(sweep={"method": "leaky.Leaky", "grid": {"k": [1, 2]}}))
+
+
+LEAKY = """
+from dataclasses import dataclass
+from lightning_clip.methods.zero_shot import ZeroShot
+
+@dataclass
+class Leaky(ZeroShot):
+    uses = frozenset({"class"})
+    pool = ("train", "test")
+    k: int = 1
+"""
 
 
 def test_a_setting_may_share_its_name_with_a_result(make_data, tmp_path, monkeypatch):

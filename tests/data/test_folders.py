@@ -103,4 +103,6 @@ def test_accents_may_be_spelled_otherwise_than_on_disk(root, touch, load, on_dis
     touch(root, *names)
     rows = "file,label\né.jpg,cat\nü.jpg,dog\nc.jpg,dog\n"
     (root / "metadata.csv").write_text(normalize(in_table, rows), "utf-8")
-    assert [Path(path).is_file() for path in load(root).table["_path"]] == [True] * 3
+    table = load(root).table
+    assert [Path(path).is_file() for path in table["_path"]] == [True] * 3
+    assert table["key"][0] == normalize(in_table, "é.jpg"), "so that results join to the table"

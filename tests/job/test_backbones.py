@@ -179,3 +179,7 @@ def test_a_resnets_first_layers_are_exact_in_bf16(save_clip, images):
         encoder.tower.layer1.register_forward_hook(lambda _, inputs, output: seen.append(output))
         encoder(encoder.preprocess(images[0])[None])
     assert torch.equal(*seen)
+
+
+def test_rn50_tolerates_bf16():
+    assert load_backbone(ModelConfig(name="RN50", pretrained="random"), Path("c")).tolerates_bf16

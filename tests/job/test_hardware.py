@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_clip import ClipEncoder, UserError
+from lightning_clip import UserError
 from lightning_clip.config.run import TrainerConfig
 from lightning_clip.devices import hardware
 
@@ -16,7 +16,7 @@ def old_driver():
 def with_gpu(monkeypatch):
     def with_gpu(capability):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_100"])
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_120"])
         monkeypatch.setattr(torch.cuda, "get_device_capability", capability)
 
     hardware._usable_gpu.cache_clear()
@@ -24,7 +24,7 @@ def with_gpu(monkeypatch):
     hardware._usable_gpu.cache_clear()
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (12, 0)])
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
 def test_a_gpu_that_torch_was_built_for_is_used(with_gpu, capability):
     with_gpu(lambda: capability)
     for accelerator in ("auto", "gpu", "cuda"):
@@ -51,12 +51,8 @@ def test_bf16_needs_the_instructions_and_onednn(monkeypatch, instructions, onedn
     assert hardware.precision(TrainerConfig(accelerator="cpu")) == expected
 
 
-def test_convolutions_are_not_rounded_to_tf32_while_encoding(predict, monkeypatch):
-    convolutions, seen, forward = torch.backends.cudnn.conv, set(), ClipEncoder.forward
-    monkeypatch.setattr(
-        ClipEncoder,
-        "forward",
-        lambda *args: seen.add(convolutions.fp32_precision) or forward(*args),
-    )
-    predict("--methods", "zero_shot")
-    assert (seen, convolutions.fp32_precision) == ({"ieee"}, "tf32")
+def test_convolutions_on_cuda_are_not_rounded_to_tf32():
+    convolutions = torch.backends.cudnn.conv
+    with hardware.exact_convolutions(torch.device("cuda")):
+        assert convolutions.fp32_precision == "ieee"
+    assert convolutions.fp32_precision == "tf32"

@@ -11,10 +11,7 @@ from lightning_clip.data.shards.index import ANY_IMAGE
 from lightning_clip.files import replacing
 
 SHARD_SAMPLES = 5000
-
-
 SHARD_BYTES = 512 * 2**20
-
 
 Sample = dict[str, Any]
 

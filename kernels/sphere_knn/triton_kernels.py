@@ -48,7 +48,9 @@ def prepare_kernel(
     query_tile = queries + tl.minimum(rows, count - 1) * dim + depth[None, :]
     mean_tile = means + tl.minimum(columns, groups - 1) * dim + depth[:, None]
     low_tile = halves + rows * 2 * dim + depth[None, :]
-    owned = (rows < count) & (tile == 0)
+    # Triton 3.9's interpreter refuses a mask that is joined with a scalar condition.
+    owned = rows < tl.where(tile == 0, count, 0)
+    owns_low = owned & (rows < tl.where(terms > 1, count, 0))
 
     along = tl.zeros([ROWS, COLUMNS], tl.float32)
     squares = tl.zeros([ROWS, DEPTH], tl.float32)
@@ -58,7 +60,7 @@ def prepare_kernel(
         squares += query * query
         high = query.to(tl.float16)
         low = (query - high.to(tl.float32)).to(tl.float16)
-        tl.store(low_tile + start, low, mask=owned & (terms > 1))
+        tl.store(low_tile + start, low, mask=owns_low)
         tl.store(low_tile + dim + start, high, mask=owned)
 
     length = tl.sqrt(tl.sum(squares, 1))[:, None]

@@ -1,6 +1,7 @@
 """Whole runs on a tiny random CLIP and small drawn images."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -102,6 +103,7 @@ def cli(capsys, monkeypatch):
         with monkeypatch.context() as patch, warnings.catch_warnings():
             for name in ("handlers", "propagate", "level"):
                 patch.setattr(log, name, [] if name == "handlers" else getattr(log, name))
+            patch.setattr(logging.root, "level", logging.root.level)
             error = None
             try:
                 main([str(word) for word in words])

@@ -66,9 +66,9 @@ class Cache:
 
     def missing(self, keys: Sequence[str]) -> np.ndarray:
         """[N], True for each key that has no intact entry."""
-        firsts = _first_positions(keys)
+        wanted, firsts = _first_positions(keys)
         absent = np.ones(len(keys), dtype=bool)
-        for positions, _ in self._find(keys, firsts):
+        for positions, _ in self._find(wanted):
             absent[positions] = False
         return absent[firsts]
 
@@ -80,10 +80,10 @@ class Cache:
         return self._read(keys, lambda values: values.to_numpy(zero_copy_only=False)).tolist()
 
     def _read(self, keys: Sequence[str], as_array: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
-        firsts = _first_positions(keys)
+        wanted, firsts = _first_positions(keys)
         is_repeat = firsts != np.arange(len(keys))
         result, filled = np.empty((0, 0), np.float32), 0
-        for positions, values in self._find(keys, firsts):
+        for positions, values in self._find(wanted):
             rows = as_array(values)
             if not filled:
                 result = np.empty((len(keys), *rows.shape[1:]), rows.dtype)
@@ -94,11 +94,8 @@ class Cache:
         result[is_repeat] = result[firsts[is_repeat]]
         return result
 
-    def _find(
-        self, keys: Sequence[str], firsts: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, pa.Array]]:
-        """For each file in turn: where its keys first occur in `keys`, and their values."""
-        pending = {keys[position]: position for position in np.unique(firsts).tolist()}
+    def _find(self, pending: dict[str, int]) -> Iterator[tuple[np.ndarray, pa.Array]]:
+        """For each file in turn: positions, which it takes out of `pending`, and their values."""
         for path in sorted(self.folder.glob("*.parquet")):
             if not pending:
                 return
@@ -113,7 +110,8 @@ class Cache:
                 yield positions, stored["value"].combine_chunks().take(list(rows.values()))
 
 
-def _first_positions(keys: Sequence[str]) -> np.ndarray:
-    """[N]: where each key first occurs. Copies of one image share a key."""
-    seen: dict[str, int] = {}
-    return np.array([seen.setdefault(key, at) for at, key in enumerate(keys)], dtype=np.int64)
+def _first_positions(keys: Sequence[str]) -> tuple[dict[str, int], np.ndarray]:
+    """Where each key first occurs: by key, and as [N]. Copies of one image share a key."""
+    by_key: dict[str, int] = {}
+    firsts = [by_key.setdefault(key, at) for at, key in enumerate(keys)]
+    return by_key, np.array(firsts, dtype=np.int64)

@@ -41,14 +41,14 @@ def download(name: str, url: str | None, cache_dir: Path) -> Path:
 
 def _extract(archive: Path, folder: Path, source: str) -> None:
     """Plain files alone, so that no link can lead out. Debian 12's tarfile has no filter for it."""
-    room = shutil.disk_usage(folder).free
+    room, inside = shutil.disk_usage(folder).free, folder.resolve()
     try:
         with tarfile.open(archive, "r|*") as tar:
             for member in progress("Unpacking", None, "file", iterable=tar, delay=1):
                 if (room := room - member.size) < 0:
                     raise UserError(f"{source} does not fit on the disk of {folder.parent}.")
                 if member.isreg():
-                    _save(tar, member, folder.resolve())
+                    _save(tar, member, inside)
     except (tarfile.TarError, zlib.error, EOFError, OSError, KeyError) as error:
         raise UserError(f"{source} cannot be unpacked: {error}.") from error
 

@@ -21,7 +21,7 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_clip.cache import Cache
-from lightning_clip.config.run import Config
+from lightning_clip.config.run import Config, Precision
 from lightning_clip.console import progress
 from lightning_clip.data.datamodule import ShardDataModule
 from lightning_clip.data.shards.addresses import addresses
@@ -71,6 +71,7 @@ class Ranks:
         rows: pd.DataFrame,
         load: Callable[[], ImageModule],
         description: str,
+        precision: Precision | None = None,
     ) -> None:
         """Run the model on the rows that any of the caches lacks. Unreadable ones stay missing."""
         rows = rows.drop_duplicates("_digest")
@@ -84,7 +85,7 @@ class Ranks:
             addresses(rows), module.preprocess, module.resolution, data.batch_size, data.num_workers
         )
         with progress(description, len(rows)) as bar, hardware.exact_convolutions(self.device):
-            trainer = self._trainer(CacheWriter(caches, bar))
+            trainer = self._trainer(CacheWriter(caches, bar), precision=precision)
             trainer.predict(module, datamodule=images, return_predictions=False)
         module.unload()
         with _collective():
@@ -114,7 +115,7 @@ class Ranks:
         assert isinstance(strategy, DDPStrategy) and strategy.cluster_environment is not None
         return self.num_nodes == 1 and not strategy.cluster_environment.creates_processes_externally
 
-    def _trainer(self, *callbacks: Callback) -> Trainer:
+    def _trainer(self, *callbacks: Callback, precision: Precision | None = None) -> Trainer:
         is_distributed = device_count(self.devices) * self.num_nodes > 1
         # gloo also for GPUs: ranks send each other little, and NCCL would not notice a dead one.
         ddp = DDPStrategy(timeout=PATIENCE, process_group_backend="gloo")
@@ -124,7 +125,7 @@ class Ranks:
             num_nodes=self.num_nodes,
             strategy=ddp if is_distributed else "auto",
             plugins=[find_launcher() or LightningEnvironment()],
-            precision=self.precision,
+            precision=precision or self.precision,
             callbacks=list(callbacks),
         )
 

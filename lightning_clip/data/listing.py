@@ -30,6 +30,7 @@ class Listing:
     attributes: list[str] = field(default_factory=list)
     phrases: dict[str, str] = field(default_factory=dict)
     class_prompts: list[str] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # a plain reason -> keys
 
 
 def name_rows(rows: pd.DataFrame, limit: int = 5) -> str:

@@ -55,9 +55,8 @@ class Cache:
 
     def append(self, keys: Sequence[str], values: Values) -> None:
         if isinstance(values, np.ndarray):
-            column = pa.FixedSizeListArray.from_arrays(
-                values.astype(np.float32).ravel(), values.shape[1]
-            )
+            numbers = values if values.dtype == np.uint8 else values.astype(np.float32)
+            column = pa.FixedSizeListArray.from_arrays(numbers.ravel(), values.shape[1])
         else:
             column = pa.array(values, pa.string())
         # Named by time, and the oldest entry wins: a value once read never changes.
@@ -73,7 +72,7 @@ class Cache:
         return absent[firsts]
 
     def read_vectors(self, keys: Sequence[str]) -> np.ndarray:
-        """[N, D], float32."""
+        """[N, D]: uint8 if that was appended, and else float32."""
         return self._read(keys, lambda values: values.flatten().to_numpy().reshape(len(values), -1))
 
     def read_texts(self, keys: Sequence[str]) -> list[str]:

@@ -4,10 +4,18 @@ from pathlib import Path
 from typing import Literal, get_args
 
 Part = Literal[
-    "embeddings", "texts", "captions", "shards", "indexes", "digests", "datasets", "remote"
+    "embeddings",
+    "texts",
+    "captions",
+    "copies",
+    "shards",
+    "indexes",
+    "digests",
+    "datasets",
+    "remote",
 ]
 PARTS: tuple[Part, ...] = get_args(Part)
-VERSIONS: dict[Part, int] = dict.fromkeys(PARTS, 1)
+VERSIONS: dict[Part, int] = dict.fromkeys(PARTS, 1) | {"digests": 2}
 """Raise a part's version when its format changes. Runs then build it anew."""
 
 PREFIX = "lightning_clip.v"  # tells our folders from a user's, should cache_dir hold both

@@ -48,7 +48,7 @@ class Classifier:
                 raise UserError(
                     f"The model differs in its {part} from the one that the classifier was fitted "
                     f"on, {self.config.model.name}. Point --model.name and --model.pretrained at "
-                    "that one. A checkpoint file may need the -quickgelu name."
+                    "that one."
                 )
 
     def save(self, folder: str | Path) -> None:

@@ -1,8 +1,10 @@
-"""The hashes that cache keys are made of."""
+"""The hashes that cache keys are made of, and that show damage to what the cache holds."""
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -29,13 +31,42 @@ def stamp(path: Path) -> str:
     )
 
 
+def digest_content(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
 def digest_file(path: Path, cache_dir: Path) -> str:
     """The hash of a large file's content, remembered while the file is unchanged."""
     note = part_folder(cache_dir, "digests") / stamp(path.resolve())
-    if note.exists() and len(known := note.read_text("ascii", "ignore")) == 32:
-        return known
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    with replacing(note) as temporary:
-        temporary.write_text(found, "ascii")
+    if (found := read_note(note)) is None:
+        write_note(note, found := digest_content(path))
     return found
+
+
+def write_note(note: Path, value: object) -> None:
+    """Store a JSON value with a checksum."""
+    with replacing(note) as temporary:
+        temporary.write_text(json.dumps([value, digest_json([note.name, value])]), "ascii")
+
+
+def read_note(note: Path) -> Any:
+    """The value, or None if the note is missing or damaged."""
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        value, checksum = json.loads(note.read_bytes())
+        if checksum == digest_json([note.name, value]):
+            return value
+    return None
+
+
+def seal(shard: Path, cache_dir: Path) -> None:
+    """Note the hash of a shard that was just written: tar has no checksum for content."""
+    with replacing(shard.with_suffix(".digest")) as temporary:
+        temporary.write_text(digest_file(shard, cache_dir), "ascii")
+
+
+def is_intact(shard: Path, cache_dir: Path) -> bool:
+    """Whether a shard is there, and as it was when sealed."""
+    with suppress(FileNotFoundError):
+        return shard.with_suffix(".digest").read_bytes() == digest_file(shard, cache_dir).encode()
+    return False

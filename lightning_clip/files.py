@@ -1,4 +1,4 @@
-"""Writing files and folders so that a reader sees the old content or the new, never a part."""
+"""Writing files and folders whole or not at all, and telling our output from users' data."""
 
 import os
 import shutil
@@ -7,9 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
+from lightning_clip.cache_layout import PREFIX
 from lightning_clip.errors import UserError
 
 PARTIAL = ".partial"
+RECORDS = ".lightning_clip"  # in an output folder: the list of what we wrote there
+CONFIG_HEADER = "# The resolved config of a lightning_clip run."
+STUDIES = {"diagnose": "diagnose.html", "sweep": "sweep.json", "coverage": "coverage.json"}
+EARLIER = "earlier_runs"
+RESULTS = ("config.yaml", "predictions.parquet", "report.html", "metrics.json")
+TABLES = ("table.csv", "table.md", "table.tex")
 
 
 @contextmanager
@@ -42,3 +49,29 @@ def check_writable(folder: Path, option: str) -> None:
     parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise UserError(f"{parent} is not a folder that may be written to. Set another {option}.")
+
+
+def is_our_output(path: Path) -> bool:
+    """Whether a file or folder is a result or a cache of ours, and so no part of a dataset.
+
+    An output folder may also hold the user's images, so this is asked of its entries.
+    """
+    folder, name = path.parent, path.name
+    if name in STUDIES:
+        return (path / STUDIES[name]).is_file()
+    if name in (*RESULTS, *TABLES, EARLIER, "classifiers", "wandb"):
+        return (
+            (folder / RECORDS).is_dir()
+            or opens_with(folder / "config.yaml", CONFIG_HEADER)
+            or opens_with(folder / "table.md", "<!-- format_version")
+            or any(is_our_output(folder / study) for study in STUDIES)
+        )
+    return name.startswith(PREFIX)
+
+
+def opens_with(path: Path, mark: str) -> bool:
+    """Whether a file has `mark` among its first lines."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return mark.encode() in file.read(4096)

@@ -26,6 +26,8 @@ class ModelConfig(Section):
     """An open_clip model, hf-hub:ID, local-dir:FOLDER, or transformers:ID for ALIGN and AltCLIP."""
     pretrained: ModelName = "openai"
     """For an open_clip model's name: a tag, a checkpoint file, or random."""
+    trained_like: str | None = None
+    """For a checkpoint file: the tag whose activation and preprocessing it has, or scratch."""
 
 
 class TrainerConfig(Section):
@@ -36,7 +38,7 @@ class TrainerConfig(Section):
     num_nodes: PositiveInt | None = None
     """Nodes in the job. By default, those that torchrun or SLURM started."""
     precision: Precision | Literal["auto"] = "auto"
-    """Precision of the image encoders. auto is bf16-true for a ViT or RN50, where it is native."""
+    """Precision of the image encoders. auto is bf16-true for ViT-B-32 and RN50, where native."""
 
 
 class Config(Section):

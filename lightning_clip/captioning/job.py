@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from lightning_clip.cache import Cache
 from lightning_clip.captioning import auto
 from lightning_clip.captioning.trimming import Trimmer
-from lightning_clip.config.run import Config
+from lightning_clip.config.blip import BlipConfig
+from lightning_clip.config.run import Config, Precision
 from lightning_clip.console import log
 from lightning_clip.data.images import DECODING_VERSION
 from lightning_clip.devices.ranks import Ranks
@@ -19,6 +21,8 @@ from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models.backbones.base import Backbone
 from lightning_clip.models.base import ImageModule
 from lightning_clip.models.blip.files import BlipFiles
+
+CAPTIONS_VERSION = 2  # raise it when cached captions may differ from those made now
 
 
 def download(config: Config) -> None:
@@ -36,7 +40,7 @@ def check(config: Config, backbone: Backbone) -> None:
     for preamble in auto.candidates(config.task) if blip.preambles == "auto" else blip.preambles:
         if 1 + len(files.tokens(preamble)) + blip.max_new_tokens > files.max_tokens:
             reader = blip.model
-        elif not backbone.fits(preamble + " a" * blip.max_new_tokens):
+        elif len(backbone.tokenize(preamble + " a" * blip.max_new_tokens)) > backbone.max_tokens:
             reader = config.model.name
         else:
             continue
@@ -77,13 +81,20 @@ class _Captioner:
     prompts: Prompts
     ranks: Ranks
 
+    @property
+    def precision(self) -> Precision:
+        """bf16 is on request only, since its effect on predictions has not been measured."""
+        asked = self.config.trainer.precision
+        return "32-true" if asked == "auto" or self.config.blip.precision == "32-true" else asked
+
     def __call__(
         self, rows: Tensor, preambles: Sequence[str], description: str
     ) -> tuple[list[list[str]], Tensor]:
         """[N][P] captions, and their embeddings [N, P, D]."""
         images = self.table.iloc[rows.numpy()]
         caches = [self._cache(preamble) for preamble in preambles]
-        self.ranks.fill(caches, images, lambda: self._load(preambles), description)
+        load = partial(_load, self.files, self.config.blip, preambles)
+        self.ranks.fill(caches, images, load, description, self.precision)
         trim = Trimmer(self.prompts.task, self.config.blip.max_words)
         columns = [
             [(preamble + trim(text)).strip() for text in cache.read_texts(list(images["_digest"]))]
@@ -102,15 +113,17 @@ class _Captioner:
             "resolution": blip.resolution or self.files.resolution,
             "max_new_tokens": blip.max_new_tokens,
             "beams": blip.beams,
-            "precision": self.ranks.precision,
+            "precision": self.precision,
+            "version": CAPTIONS_VERSION,
             "decoding": DECODING_VERSION,
         }
         return Cache(self.config.cache_dir, "captions", identity)
 
-    def _load(self, preambles: Sequence[str]) -> ImageModule:
-        from lightning_clip.models.blip.captioner import BlipCaptioner  # takes seconds to import
 
-        return BlipCaptioner(self.files, self.config.blip, preambles)
+def _load(files: BlipFiles, config: BlipConfig, preambles: Sequence[str]) -> ImageModule:
+    from lightning_clip.models.blip.captioner import BlipCaptioner  # takes seconds to import
+
+    return BlipCaptioner(files, config, preambles)
 
 
 def _best_preamble(captioner: _Captioner, rows: Tensor, embeddings: Tensor) -> str:

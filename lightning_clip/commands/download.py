@@ -12,7 +12,7 @@ def run(config: Config) -> None:
     if source := config.data.source:
         with source_lock(source, config.cache_dir):
             print(f"Data: {len(load_dataset(config).table):,} images")
-    load_backbone(config.model, config.cache_dir).fits("a photo")  # which fetches the tokenizer
+    load_backbone(config.model, config.cache_dir).tokenize("a")  # which fetches the tokenizer
     print(f"Weights and tokenizer: {config.model.name}")
     if any("captions" in method_class(name).uses for name in config.methods):
         captioning.download(config)

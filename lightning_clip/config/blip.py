@@ -23,6 +23,8 @@ class BlipConfig(Section):
     """The longest completion."""
     beams: Annotated[int, Field(gt=0, le=16)] = 1
     """Beams in the search; 1 is greedy."""
+    precision: Literal["auto", "32-true"] = "auto"
+    """auto is float32 unless trainer.precision is set; 32-true is float32 even then."""
     max_words: PositiveInt | None = 2
     """Keep this many words of a completion, without the scene. null keeps it whole."""
     auto_sample: Annotated[int, Field(ge=8)] = 64

@@ -2,26 +2,25 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import logging
 
 from lightning_clip.console import progress
 from lightning_clip.errors import UserError
-from lightning_clip.models.weights import fetch
+from lightning_clip.models.checks import check_vocabulary
+from lightning_clip.models.float32 import plain_float32
+from lightning_clip.models.pretrained import load_model, load_part, load_tokenizer
 
 
 class LanguageModel:
     """A frozen Hugging Face model: in float32 on the CPU, and as stored on a GPU."""
 
     def __init__(self, name: str, device: str = "cpu") -> None:
-        logging.disable_progress_bar()
-        config = fetch(name, lambda: AutoConfig.from_pretrained(name, trust_remote_code=False))
+        config = load_part(AutoConfig, name)
         # BERT and its kin load as causal models too, and then look ahead at the answer.
         if config.architectures and not any(
             kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() or kind.endswith("CausalLM")
@@ -32,8 +31,11 @@ class LanguageModel:
                 "Set coverage.language_model to one such as openai-community/gpt2."
             )
         self.name, self.device = name, device
-        self.tokenizer, model = fetch(name, self._load)
-        self.model = model.to(device).eval()
+        self.tokenizer = load_tokenizer(name)
+        check_vocabulary(name, len(self.tokenizer), config.get_text_config().vocab_size)
+        dtype = torch.float32 if device == "cpu" else "auto"
+        model = load_model(AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True)
+        self.model = model.to(device)
 
     def log_probabilities(self, prefix: str, terms: Sequence[str], batch_size: int) -> list[float]:
         """The natural logarithm of p(" " + term | prefix), over all of the term's tokens."""
@@ -50,16 +52,8 @@ class LanguageModel:
                 bar.update(len(found) - bar.n)
         return found
 
-    def _load(self) -> tuple[Any, Any]:
-        tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-        if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # made up from the config
-            raise FileNotFoundError("it has no tokenizer files.")
-        dtype = torch.float32 if self.device == "cpu" else "auto"
-        return tokenizer, AutoModelForCausalLM.from_pretrained(
-            self.name, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        )
-
     @torch.inference_mode()
+    @plain_float32()
     def _score(self, context: list[int], texts: list[list[int]]) -> Tensor:
         """Padding goes on the right, where a causal model's earlier tokens cannot see it."""
         tokens = pad_sequence([torch.tensor(text) for text in texts], batch_first=True)  # [B, L]

@@ -1,36 +1,52 @@
 """Getting model files: from the disk when they are there, so that a second run needs no network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from textwrap import shorten
 from typing import TypeVar
-from unittest.mock import patch
 
-from huggingface_hub import constants, get_session
+import torch
+from huggingface_hub import constants, get_session, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 
 from lightning_clip.digests import digest_file, digest_json
 from lightning_clip.errors import HOW_TO_GO_OFFLINE, UserError
+from lightning_clip.models.float32 import plain_float32
 
 HUB_TIMEOUT_SECONDS = 10
+GET_IT_AGAIN = "Get the model's files again."
+CHECK_THE_NAME = f"Check the name. {HOW_TO_GO_OFFLINE}"
 
 T = TypeVar("T")
 
 
-def fetch(model: str, load: Callable[[], T]) -> T:
-    """Call a loader that uses the Hugging Face Hub: offline first, then with the network."""
-    try:
-        try:
-            with patch.object(constants, "HF_HUB_OFFLINE", True):
-                return load()
-        except Exception:
-            if not _hub_answers():
-                raise
-        return load()
-    except Exception as error:  # each library wraps the cause in a type of its own
-        cause = shorten(str(error), 200, placeholder="...")
-        raise UserError(
-            f"Cannot get {model}: {cause} Check the name. {HOW_TO_GO_OFFLINE}"
-        ) from error
+def fetch(source: str, load: Callable[..., T]) -> T:
+    """Call a loader of a folder or a Hub model: with `local_files_only` on, then with it off.
+
+    The loader must raise if files are missing, or they are never downloaded.
+    """
+    if Path(source).is_dir():
+        with refusing(source, GET_IT_AGAIN):
+            return load(local_files_only=True)
+    with refusing(f"Cannot get {source}", CHECK_THE_NAME):
+        with suppress(Exception):
+            return load(local_files_only=True)
+        if not _hub_answers():
+            raise ConnectionError("it is not on this machine in full, and the Hub does not answer")
+        return load(local_files_only=False)
+
+
+def hub_file(repository: str, *names: str) -> Path:
+    """The first of the files that the repository has."""
+
+    def download(local_files_only: bool) -> str:
+        for name in names:
+            with suppress(EntryNotFoundError):
+                return hf_hub_download(repository, name, local_files_only=local_files_only)
+        raise FileNotFoundError(f"found no {' or '.join(names)}")
+
+    return Path(fetch(repository, download))
 
 
 def _hub_answers() -> bool:
@@ -40,6 +56,26 @@ def _hub_answers() -> bool:
     except Exception:  # of its HTTP library, or its own if the user set HF_HUB_OFFLINE
         return False
     return True
+
+
+@contextmanager
+def refusing(subject: str, fix: str) -> Iterator[None]:
+    """Make one line of what a library raises, since each has error types of its own."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        cause = shorten(str(error), 200, placeholder="...") or type(error).__name__
+        raise UserError(f"{subject}: {cause.rstrip('.')}. {fix}") from error
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """A model that is made in here is the same for any caller, whose random numbers it leaves."""
+    with plain_float32(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def digest_weights(files: list[Path], cache_dir: Path) -> str:

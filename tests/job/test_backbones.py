@@ -45,6 +45,13 @@ def stock(name, images, **options):
     return model.eval().encode_image(pixels, True), model.encode_text(tokens, True)
 
 
+def assert_longest_prompt(name, words):
+    embed = TextEmbedder(load_backbone(ModelConfig(name=name), Path("cache")), Path("cache"))
+    assert not torch.equal(*embed(["a " * words, "a " * (words - 1) + "dog"]))
+    with pytest.raises(UserError, match="too long"):
+        embed(["a " * (words + 1)])
+
+
 @pytest.fixture
 def images(draw):
     return [draw(0), draw(1, label=1).resize((90, 33)), draw(2, attribute=1)]
@@ -80,8 +87,7 @@ def test_a_bert_text_tower_as_in_biomedclip(save_clip, images, tokenizer):
     name = save_clip(text_cfg=text | {"hf_pooler_type": "cls_last_hidden_state_pooler"})
     tokenizer.save_pretrained(name.removeprefix("local-dir:"))
     assert_close(ours(ModelConfig(name=name), images), stock(name, images), atol=1e-5, rtol=0)
-    fits = load_backbone(ModelConfig(name=name), Path("cache")).fits
-    assert (fits("a " * 14), fits("a " * 15)) == (True, False)
+    assert_longest_prompt(name, 14)
 
 
 def test_quick_gelu_follows_the_tag_and_a_checkpoint_is_taken_as_named(
@@ -93,7 +99,7 @@ def test_quick_gelu_follows_the_tag_and_a_checkpoint_is_taken_as_named(
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Tiny", plain)
     monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "Tiny", tags)
     tagged = ours(ModelConfig(name="Tiny", pretrained="quick"), images)
-    from_file = ours(ModelConfig(name="Tiny", pretrained=weights), images)
+    from_file = ours(ModelConfig(name="Tiny", pretrained=weights, trained_like="scratch"), images)
     assert_close(tagged, stock(tiny_clip, images), atol=1e-5, rtol=0)
     assert_close(from_file, stock("Tiny", images, pretrained=weights), atol=1e-5, rtol=0)
     assert (tagged[0] - from_file[0]).abs().max() > 1e-4

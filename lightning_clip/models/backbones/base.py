@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
 from lightning_clip.config.run import ModelConfig
+from lightning_clip.errors import UserError
 from lightning_clip.importing import import_quickly
 
 
@@ -22,16 +24,31 @@ class Preprocessing:
 
 
 class Backbone(ABC):
+    name: str  # for messages
+
     identity: dict[str, object]
-    """Weights, architecture and preprocessing as JSON: all that embeddings depend on."""
+    """Weights, architecture and preprocessing as JSON: all that image embeddings depend on."""
+
+    text_identity: dict[str, object]
+    """What a text's embedding depends on besides `identity` and its tokens."""
 
     preprocessing: Preprocessing
+
+    max_tokens: int  # of one text
+
+    vocabulary_size: int  # rows in the model's table of token embeddings
 
     tolerates_bf16: bool = False
     """Whether bf16 is known to change under 1% of the predictions of this kind of image tower."""
 
     float32_layers: tuple[str, ...] = ()
     """The first layers of the image tower, if they stay in float32 at any precision."""
+
+    arguments: tuple[object, ...]  # of `load_backbone`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Other ranks are sent the way to load it, not its weights."""
+        return load_backbone, self.arguments
 
     @abstractmethod
     def image_tower(self) -> nn.Module:
@@ -42,14 +59,29 @@ class Backbone(ABC):
         """[T, D]. It is quickest on texts of like length."""
 
     @abstractmethod
-    def fits(self, text: str) -> bool:
-        """Whether the model reads the text to its end."""
+    def tokenize(self, text: str) -> list[int]:
+        """The tokens that the model reads, neither padded nor cut."""
 
 
-def load_backbone(config: ModelConfig, cache_dir: Path) -> Backbone:
-    """Only the library that has the model is imported."""
+def load_backbone(
+    config: ModelConfig, cache_dir: Path, fitted_on: dict[str, Any] | None = None
+) -> Backbone:
+    """Only the library that has the model is imported.
+
+    `fitted_on` is a classifier's `identity`, which says what a checkpoint file does not.
+    """
+    has_weights = config.name.startswith(("transformers:", "hf-hub:", "local-dir:"))
+    if has_weights and fitted_on is None and Path(config.pretrained).is_file():
+        raise UserError(
+            f"model.pretrained: {config.pretrained} would not be used, since {config.name} brings "
+            "its own weights. Put yours in their place in a copy of its folder, and name that."
+        )
     if config.name.startswith("transformers:"):
         from lightning_clip.models.backbones.from_transformers import TransformersBackbone
 
-        return TransformersBackbone(config.name.removeprefix("transformers:"), cache_dir)
-    return import_quickly(f"{__package__}.from_open_clip").OpenClipBackbone(config, cache_dir)
+        backbone = TransformersBackbone(config.name.removeprefix("transformers:"), cache_dir)
+    else:
+        module = import_quickly(f"{__package__}.from_open_clip")
+        backbone = module.OpenClipBackbone(config, cache_dir, fitted_on)
+    backbone.arguments = config, cache_dir, fitted_on
+    return backbone

@@ -2,17 +2,17 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import open_clip
 import torch
-from open_clip.factory import _find_checkpoint_in_dir, parse_model_name
+from open_clip.factory import _validate_special_tokens
 from open_clip.modified_resnet import ModifiedResNet
-from open_clip.pretrained import download_pretrained_from_hf
+from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH, HFTokenizer
 from open_clip.transform import PreprocessCfg, image_transform_v2, merge_preprocess_dict
 from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
@@ -20,38 +20,56 @@ from torch.overrides import TorchFunctionMode
 from torchvision.transforms import Compose, PILToTensor
 
 from lightning_clip.config.run import ModelConfig
-from lightning_clip.errors import UserError, suggest
 from lightning_clip.models.backbones.base import Backbone, Preprocessing
+from lightning_clip.models.backbones.checkpoints import load_checkpoint
+from lightning_clip.models.backbones.open_clip_sources import locate
 from lightning_clip.models.backbones.open_clip_swaps import RESNET_FLOAT32_LAYERS, speed_up
-from lightning_clip.models.weights import digest_weights, fetch
+from lightning_clip.models.checks import check_vocabulary, require_words
+from lightning_clip.models.weights import building, digest_weights, fetch, hub_file, refusing
+
+MEASURED_IN_BF16 = ("ViT-B-32", "RN50")
+CHECK_THE_CONFIG = "Check the model's config, and the version of open_clip that it needs."
 
 
 class OpenClipBackbone(Backbone):
-    def __init__(self, config: ModelConfig, cache_dir: Path) -> None:
-        self.name, self.tag, self.checkpoint = _locate(config)
-        architecture = fetch(self.name, partial(open_clip.get_model_config, self.name))
-        if "vision_cfg" not in architecture:
-            raise UserError(f"{self.name} does not embed images. Set another model.name.")
+    def __init__(
+        self, config: ModelConfig, cache_dir: Path, fitted_on: dict[str, Any] | None = None
+    ) -> None:
+        self.name = config.name
+        self.source = source = locate(config, fitted_on)
         self.model = self._load()
-        is_vit = isinstance(self.model.visual, VisionTransformer)
-        self.tolerates_bf16 = is_vit or self.name in ("RN50", "RN50-quickgelu")
+        measured = [open_clip.get_model_config(name)["vision_cfg"] for name in MEASURED_IN_BF16]
+        self.tolerates_bf16 = source.architecture["vision_cfg"] in measured
         if type(self.model.visual) is ModifiedResNet:
             self.float32_layers = RESNET_FLOAT32_LAYERS
-        architecture["quick_gelu"] = self.tag.get(
-            "quick_gelu", architecture.get("quick_gelu", False)
-        )
-        settings = merge_preprocess_dict(open_clip.get_model_preprocess_cfg(self.model), self.tag)
-        self.preprocessing = _preprocessing(PreprocessCfg(**settings))
+        settings = merge_preprocess_dict(open_clip.get_model_preprocess_cfg(self.model), source.tag)
+        with refusing(f"{self.name} has a preprocess_cfg that cannot be used", CHECK_THE_CONFIG):
+            self.preprocessing = _preprocessing(PreprocessCfg(**settings))
         weights = (
-            digest_weights([self.checkpoint], cache_dir)
-            if self.checkpoint
+            digest_weights([source.checkpoint], cache_dir)
+            if source.checkpoint
             else f"random, torch {torch.__version__}"
         )
-        identity = {"weights": weights, "architecture": architecture, "preprocessing": settings}
-        self.identity = json.loads(json.dumps(identity))
+        identity = {"architecture": source.architecture, "preprocessing": settings}
+        self.identity = json.loads(json.dumps({"weights": weights} | identity))
+
+        self.max_tokens = source.text.get("context_length", DEFAULT_CONTEXT_LENGTH)
+        self.vocabulary_size = getattr(self.model, "text", self.model).vocab_size
+        self.text_identity = {}
+        if self._text_config:
+            self.text_identity["config"] = digest_weights([self._text_config], cache_dir)
+        if source.tokenizer:  # open_clip's own tokenizers cannot go missing
+            self.text_identity["padding"] = self._tokenizer("").tolist()
 
     def image_tower(self) -> nn.Module:
-        return speed_up(self._load().visual)
+        model = self._load()
+        if type(model.visual) in (VisionTransformer, ModifiedResNet):
+            return speed_up(model.visual)
+        tower = _ImageTower(model)
+        size = PreprocessCfg(**open_clip.get_model_preprocess_cfg(model)).input_size
+        with refusing(f"{self.name} cannot embed an image", CHECK_THE_CONFIG), building():
+            tower(torch.zeros(1, *size))
+        return tower
 
     def encode_texts(self, texts: Sequence[str], device: torch.device) -> Tensor:
         model, tokens = self.model, self._tokenizer(list(texts)).to(device)
@@ -66,44 +84,92 @@ class OpenClipBackbone(Backbone):
             "positional_embedding": model.positional_embedding[:length],
             "attn_mask": model.attn_mask[:length, :length],
         }
+        model.output_dict = False
         return torch.func.functional_call(model, shortened, (None, tokens[:, :length]))[1]
 
-    def fits(self, text: str) -> bool:
-        """A text that was cut ends differently when it is given room for one more token."""
-        limit = self._tokenizer.context_length
-        roomier = self._tokenizer([text], context_length=limit + 1)
-        return torch.equal(self._tokenizer([text]), roomier[:, :limit])
+    def tokenize(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=True)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return fetch(f"the tokenizer of {self.name}", partial(open_clip.get_tokenizer, self.name))
+        text, source = self.source.text, self.source.tokenizer
+        with refusing(f"Cannot make the tokenizer of {self.name}", CHECK_THE_CONFIG):
+            if source is None:
+                return open_clip.get_tokenizer(self.source.name)
+            # As get_tokenizer does, which would ask the Hub for the model's config on every run.
+            options = text.get("tokenizer_kwargs", {}) | {
+                "tokenizer_mode": text.get("tokenizer_mode"),
+                "trust_remote_code": False,
+            }
+            tokenizer = fetch(source, partial(_hf_tokenizer, source, self.max_tokens, **options))
+            check_vocabulary(source, tokenizer.vocab_size, self.vocabulary_size)
+            _validate_special_tokens({"pool_type": "none"} | text, tokenizer)
+            return tokenizer
+
+    @cached_property
+    def _text_config(self) -> Path | None:
+        """The config of a text tower from transformers, which open_clip knows by name alone."""
+        name = self.source.text.get("hf_model_name")
+        if not name:
+            return None
+        return Path(name, "config.json") if Path(name).is_dir() else hub_file(name, "config.json")
 
     def _load(self) -> Any:
-        if self.checkpoint is None:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                return fetch(self.name, self._create).eval().requires_grad_(False)
-        with _SkipRandomWeights():
-            model = fetch(self.name, self._create)
-        # Adopting the file's memory map reads only the tower that is used.
-        model.load_state_dict = partial(model.load_state_dict, assign=True)
-        try:
-            open_clip.load_checkpoint(model, str(self.checkpoint))
-        except Exception as error:  # safetensors, torch and open_clip each raise their own
-            cause = " ".join(str(error).split())[:160]
-            raise UserError(f"{self.checkpoint}: not weights of {self.name}: {cause}") from error
-        del model.load_state_dict
+        checkpoint = self.source.checkpoint
+        with building():
+            with _SkipRandomWeights() if checkpoint else nullcontext():
+                model = self._create()
+            if checkpoint:
+                load_checkpoint(model, checkpoint, self.name)
         return model.float().eval().requires_grad_(False)
 
     def _create(self) -> Any:
-        # open_clip would warn that the weights, which are loaded next, are random.
-        with patch.object(logging.getLogger("open_clip.factory"), "disabled", True):
+        changes = {}
+        if self._text_config:
+            local = {"hf_model_name": str(self._text_config.parent), "hf_model_pretrained": False}
+            changes["text_cfg"] = self.source.text | local
+        with refusing(f"Cannot build {self.name}", CHECK_THE_CONFIG), _without_warnings():
             return open_clip.create_model(
-                self.name,
+                self.source.name,
                 load_weights=False,
                 pretrained_text=False,
-                force_quick_gelu=self.tag.get("quick_gelu", False),
+                force_quick_gelu=self.source.architecture["quick_gelu"],
+                **changes,
             )
+
+
+class _ImageTower(nn.Module):
+    """Some models pool their tower's output themselves."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        for name in ("text", "text_decoder", "transformer", "token_embedding"):
+            setattr(model, name, None)
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model.encode_image(pixels)
+
+
+def _hf_tokenizer(source: str, context_length: int, **options: Any) -> HFTokenizer:
+    tokenizer = HFTokenizer(source, context_length, **options)
+    require_words(tokenizer.tokenizer)
+    return tokenizer
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """open_clip would warn that the weights, which are loaded next, are random."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    logger = logging.getLogger("open_clip.factory")
+    logger.addFilter(is_error)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_error)
 
 
 class _SkipRandomWeights(TorchFunctionMode):
@@ -115,34 +181,6 @@ class _SkipRandomWeights(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
             return args[0] if args else kwargs["tensor"]
         return func(*args, **(kwargs or {}))
-
-
-def _locate(config: ModelConfig) -> tuple[str, dict[str, Any], Path | None]:
-    """open_clip's name for the model, its pretrained tag's settings, and its weights."""
-    scheme, name = parse_model_name(config.name)
-    if scheme == "hf-hub":
-        return config.name, {}, Path(fetch(name, partial(download_pretrained_from_hf, name)))
-    if scheme == "local-dir":
-        found = _find_checkpoint_in_dir(Path(name))
-        if found is None or not Path(name, "open_clip_config.json").is_file():
-            raise UserError(f"{name}: a model folder needs open_clip_config.json and its weights.")
-        return config.name, {}, Path(found)
-
-    name = name.replace("/", "-")
-    if name not in open_clip.list_models():
-        raise UserError(f"model.name: no model {name!r}. {suggest(name, open_clip.list_models())}")
-    if config.pretrained == "random":
-        return name, {}, None
-    if tag := open_clip.get_pretrained_cfg(name, config.pretrained):
-        download = partial(open_clip.download_pretrained, tag)
-        return name, tag, Path(fetch(f"{name} ({config.pretrained})", download))
-    if Path(config.pretrained).is_file():
-        return name, {}, Path(config.pretrained)
-    tags = [*open_clip.list_pretrained_tags_by_model(name), "random"]
-    raise UserError(
-        f"model.pretrained: {config.pretrained!r} is neither a file nor a tag of {name}. "
-        + suggest(config.pretrained, tags)
-    )
 
 
 def _preprocessing(settings: PreprocessCfg) -> Preprocessing:

@@ -14,51 +14,75 @@ from transformers.utils import cached_file
 
 from lightning_clip.errors import UserError
 from lightning_clip.models.backbones.base import Backbone, Preprocessing
-from lightning_clip.models.weights import digest_weights, fetch
+from lightning_clip.models.checks import check_pixels, check_vocabulary
+from lightning_clip.models.pretrained import load_model, load_part, load_tokenizer
+from lightning_clip.models.weights import building, digest_weights, fetch, refusing
+
+CHOOSE_ANOTHER = "Choose another model."
 
 
 class TransformersBackbone(Backbone):
     def __init__(self, name: str, cache_dir: Path) -> None:
         self.name = name
         self.model = self._load()
-        processor = fetch(name, partial(AutoProcessor.from_pretrained, name))
-        self.tokenizer = processor.tokenizer
-        self.max_tokens = min(
-            self.tokenizer.model_max_length, self.model.config.text_config.max_position_embeddings
-        )
-        self.preprocessing = _preprocessing(processor.image_processor)
-        config = Path(fetch(name, partial(cached_file, name, "config.json")) or "")
-        weights = [*config.parent.glob("*.safetensors")] or [*config.parent.glob("*.bin")]
+        self.tokenizer = load_tokenizer(name)
+        with refusing(f"{name} is not built like CLIP", CHOOSE_ANOTHER), building():
+            text = self.model.config.text_config
+            self.max_tokens = min(self.tokenizer.model_max_length, text.max_position_embeddings)
+            self.vocabulary_size = text.vocab_size
+            processor = load_part(AutoProcessor, name).image_processor
+            self.preprocessing = _preprocessing(name, processor)
+        check_vocabulary(name, len(self.tokenizer), self.vocabulary_size)
+        # Its second generation has the same model type, unless it is NaFlex.
+        self.is_siglip = "siglip" in self.model.config.model_type
         self.identity = {
-            "weights": digest_weights([config, *weights], cache_dir),
-            "preprocessing": json.loads(processor.image_processor.to_json_string()),
+            "weights": digest_weights(_model_files(name), cache_dir),
+            "preprocessing": json.loads(processor.to_json_string()),
+        }
+        self.text_identity = {
+            "inputs": self.tokenizer.model_input_names,
+            "padding": [self.tokenizer.pad_token_id, self.tokenizer.padding_side, self.max_tokens],
         }
 
     def image_tower(self) -> nn.Module:
-        return _ImageTower(self._load())
+        tower = _ImageTower(self._load())
+        pixels = self.preprocessing.crop(Image.new("RGB", (64, 64)))[None].float()
+        with refusing(f"{self.name} is not built like CLIP", CHOOSE_ANOTHER), building():
+            shapes = [*tower(pixels).shape], [*self.encode_texts(["a"], torch.device("cpu")).shape]
+            if shapes[0] != shapes[1] or len(shapes[0]) != 2:
+                raise ValueError("it embeds an image as {} and a text as {}".format(*shapes))
+        return tower
 
     def encode_texts(self, texts: Sequence[str], device: torch.device) -> Tensor:
         # SigLIP pools its last position, so it must see the padding that it was trained with.
-        is_fixed = "siglip" in self.model.config.model_type
-        tokens = self.tokenizer(
-            list(texts),
-            padding="max_length" if is_fixed else "longest",
-            max_length=self.max_tokens if is_fixed else None,
-            return_tensors="pt",
+        # For the others, the padding must not show, or a text would depend on its batch.
+        padding = (
+            {"padding": "max_length", "max_length": self.max_tokens}
+            if self.is_siglip
+            else {"padding": "longest", "padding_side": "right", "return_attention_mask": True}
         )
-        return self.model.to(device).get_text_features(**tokens.to(device)).pooler_output
+        with refusing(f"{self.name} cannot embed the prompts", CHOOSE_ANOTHER):
+            tokens = self.tokenizer([*map(self._as_trained, texts)], return_tensors="pt", **padding)
+            return self.model.to(device).get_text_features(**tokens.to(device)).pooler_output
 
-    def fits(self, text: str) -> bool:
-        return len(self.tokenizer(text, verbose=False).input_ids) <= self.max_tokens
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer(self._as_trained(text), verbose=False).input_ids
+
+    def _as_trained(self, text: str) -> str:
+        """SigLIP 2 saw only lower case, which the tokenizer that comes with it does not make."""
+        return text.lower() if self.is_siglip else text
 
     def _load(self) -> Any:
-        load = partial(AutoModel.from_pretrained, dtype=torch.float32, output_loading_info=True)
-        model, report = fetch(self.name, partial(load, self.name))
+        model = load_model(AutoModel, self.name, dtype=torch.float32)
         if not (hasattr(model, "get_image_features") and hasattr(model, "get_text_features")):
-            raise UserError(f"{self.name} does not embed both images and texts. Choose another.")
-        if report["missing_keys"]:
-            raise UserError(f"{self.name} lacks weights, such as {min(report['missing_keys'])}.")
-        return model.eval().requires_grad_(False)
+            raise UserError(f"{self.name} does not embed both images and texts. {CHOOSE_ANOTHER}")
+        return model
+
+
+def _model_files(name: str) -> list[Path]:
+    config = Path(fetch(name, partial(cached_file, name, "config.json")) or "")
+    suffix = "safetensors" if any(config.parent.glob("model*.safetensors")) else "bin"
+    return [config, *config.parent.glob(f"*.{suffix}")]
 
 
 class _ImageTower(nn.Module):
@@ -82,14 +106,20 @@ def _crop(processor: Any, image: Image.Image) -> Tensor:
     return _pixels(processor, image, **options).to(torch.uint8)
 
 
-def _preprocessing(processor: Any) -> Preprocessing:
+def _preprocessing(name: str, processor: Any) -> Preprocessing:
     """Each processor normalises in its own way, but all linearly, so two colours tell how."""
     black, white = (_pixels(processor, Image.new("RGB", (64, 64), c)) for c in ("black", "white"))
+    if black.ndim != 3:
+        raise UserError(
+            f"{name} takes patches or tiles in place of a whole image, as NaFlex models do. "
+            "Choose a model with a fixed resolution."
+        )
     _, height, width = black.shape
     offset, top = black[:, height // 2, width // 2], white[:, height // 2, width // 2]
-    return Preprocessing(
-        crop=partial(_crop, processor),
-        resolution=max(height, width),
-        scale=((top - offset) / 255).tolist(),
-        offset=offset.tolist(),
+    crop, scale = partial(_crop, processor), (top - offset) / 255
+    check_pixels(
+        name,
+        lambda image: crop(image) * scale[:, None, None] + offset[:, None, None],
+        partial(_pixels, processor),
     )
+    return Preprocessing(crop, max(height, width), scale.tolist(), offset.tolist())

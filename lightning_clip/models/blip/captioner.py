@@ -3,22 +3,20 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from PIL.Image import Image
-from safetensors import SafetensorError
 from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 from transformers import BlipForConditionalGeneration, BlipImageProcessor, GenerationConfig
-from transformers.utils import logging
 
 from lightning_clip.config.blip import BlipConfig
-from lightning_clip.errors import UserError, some
 from lightning_clip.models.base import ImageModule
 from lightning_clip.models.blip.files import BlipFiles
 from lightning_clip.models.blip.swaps import ImageAttention, speed_up
+from lightning_clip.models.checks import check_pixels
+from lightning_clip.models.pretrained import load_model, load_part
 
 # Images at a time: the decoder holds keys and values for every patch of each.
 CPU_CHUNK, GPU_CHUNK = 8, 64
@@ -29,13 +27,23 @@ class BlipCaptioner(ImageModule):
 
     def __init__(self, files: BlipFiles, config: BlipConfig, preambles: Sequence[str]) -> None:
         super().__init__()
-        self.model = _load(files)
+        folder = str(files.folder)
+        self.model = load_model(
+            BlipForConditionalGeneration, folder, dtype=torch.float32, use_safetensors=True
+        )
         speed_up(self.model)
         self.tokenizer = files.tokenizer
         self.resolution = config.resolution or files.resolution
         self.preprocess = partial(squash, size=self.resolution)
-        processor = BlipImageProcessor.from_pretrained(files.folder)
-        self.normalisation = torch.tensor([processor.image_mean, processor.image_std]) * 255
+        processor = load_part(BlipImageProcessor, folder)
+        colours = [processor.image_mean, processor.image_std]
+        self.normalisation = torch.tensor(colours, dtype=torch.float32) * 255
+        stock = partial(processor, size=[self.resolution] * 2, return_tensors="pt")
+        check_pixels(
+            folder,
+            lambda image: self._normalise(self.preprocess(image)),
+            lambda image: stock(image).pixel_values[0],
+        )
 
         text = self.model.config.text_config
         self.prefixes = [[text.bos_token_id, *files.tokens(preamble)] for preamble in preambles]
@@ -55,8 +63,7 @@ class BlipCaptioner(ImageModule):
         return [[text for part in column for text in part] for column in zip(*parts, strict=True)]
 
     def see(self, pixels: Tensor) -> Tensor:  # -> [B, patches, width]
-        mean, std = self.normalisation.to(pixels.device)[:, :, None, None]
-        inputs = ((pixels.float() - mean) / std).to(self.dtype)
+        inputs = self._normalise(pixels).to(self.dtype)
         return self.model.vision_model(inputs, interpolate_pos_encoding=True).last_hidden_state
 
     def complete(self, patches: Tensor) -> list[list[str]]:  # -> [P][B]
@@ -74,6 +81,10 @@ class BlipCaptioner(ImageModule):
         for attention in attentions:
             attention.forget()
         return [columns[index] for index in range(len(self.prefixes))]
+
+    def _normalise(self, pixels: Tensor) -> Tensor:
+        mean, std = self.normalisation.to(pixels.device)[:, :, None, None]
+        return (pixels.float() - mean) / std
 
     def _generate(self, prefixes: list[list[int]]) -> list[str]:
         ids = torch.tensor(prefixes, device=self.device)
@@ -94,21 +105,3 @@ class BlipCaptioner(ImageModule):
 def squash(image: Image, size: int) -> Tensor:
     """BLIP sees the whole picture, stretched to a square."""
     return resize(pil_to_tensor(image), [size, size], InterpolationMode.BICUBIC, antialias=True)
-
-
-def _load(files: BlipFiles) -> Any:
-    logging.disable_progress_bar()
-    try:
-        loaded: Any = BlipForConditionalGeneration.from_pretrained(
-            files.folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-        )
-    except (OSError, RuntimeError, SafetensorError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{files.folder}: {cause}. Get the model's files again.") from error
-    model, report = loaded
-    if report["missing_keys"]:  # Transformers would leave them random
-        raise UserError(
-            f"{files.folder} has no weights for {some(sorted(report['missing_keys']), 2)}. "
-            "Get the model's files again."
-        )
-    return model

@@ -1,14 +1,15 @@
 """A BLIP checkpoint on disk. Transformers is not imported, so a fully cached run stays quick."""
 
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from lightning_clip.errors import UserError
-from lightning_clip.models.weights import digest_weights, fetch
+from lightning_clip.models.checks import check_vocabulary
+from lightning_clip.models.weights import GET_IT_AGAIN, digest_weights, fetch, refusing
 
 NEEDED = ["config.json", "tokenizer.json", "*processor_config.json", "*.safetensors"]
 
@@ -19,18 +20,18 @@ class BlipFiles:
         if Path(model).is_absolute():
             self.folder = _complete(Path(model))
         else:
-            self.folder = fetch(model, lambda: _snapshot(model))
-        try:
+            self.folder = fetch(model, partial(_snapshot, model))
+        with refusing(str(self.folder), GET_IT_AGAIN):
             config = json.loads((self.folder / "config.json").read_bytes())
             self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise UserError(f"{self.folder}: {error}. Get the model's files again.") from error
         if "BlipForConditionalGeneration" not in config.get("architectures", []):
             raise UserError(
                 f"{model} is not a BLIP captioning model. Set blip.model to one whose "
                 "architecture is BlipForConditionalGeneration."
             )
         self.config = config
+        known = config["text_config"].get("vocab_size", 30524)
+        check_vocabulary(model, self.tokenizer.get_vocab_size(), known)
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
 
@@ -55,8 +56,10 @@ class BlipFiles:
         return digest_weights(files, cache_dir)
 
 
-def _snapshot(model: str) -> Path:
-    return _complete(Path(snapshot_download(model, allow_patterns=[*NEEDED, "*.index.json"])))
+def _snapshot(model: str, local_files_only: bool) -> Path:
+    patterns = [*NEEDED, "*.index.json"]
+    folder = snapshot_download(model, allow_patterns=patterns, local_files_only=local_files_only)
+    return _complete(Path(folder))
 
 
 def _complete(folder: Path) -> Path:

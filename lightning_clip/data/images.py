@@ -1,27 +1,54 @@
 """Image bytes to upright 8-bit RGB, the same way for every model."""
 
 import io
+import sys
 import threading
-import warnings
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
-DECODING_VERSION = 1  # part of cache keys; raise it when an image would give other pixels
-IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
-    | {".tif", ".tiff", ".webp"}
-)
-FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF"]
+DECODING_VERSION = 2  # part of cache keys; raise it when an image would give other pixels
+FORMATS = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .jif .mpo",
+    "PNG": ".png .apng",
+    "WEBP": ".webp",
+    "TIFF": ".tif .tiff",
+    "BMP": ".bmp",
+    "GIF": ".gif",
+    "PPM": ".ppm .pgm .pbm .pnm",
+    "AVIF": ".avif",
+    "JPEG2000": ".jp2 .j2k .j2c .jpf .jpx",
+    "DDS": ".dds",
+    "DIB": ".dib",
+    "ICO": ".ico",
+    "PCX": ".pcx",
+    "PSD": ".psd",
+    "QOI": ".qoi",
+    "SGI": ".sgi",
+    "SUN": ".ras",
+    "TGA": ".tga",  # last, since it has no signature
+}
+"""Pillow's formats for pictures. EPS is not among them, as reading it would run Ghostscript."""
+IMAGE_SUFFIXES = frozenset(" ".join(FORMATS.values()).split())
 MAX_IMAGE_BYTES = 512 * 2**20
 MAX_ASPECT_RATIO = 500  # resizing makes the short side whole before cropping, however thin it is
 HUGE_PIXELS = 30_000_000  # larger images take gigabytes, so threads decode them in turn
 HOW_TO_SKIP = "Replace them, or pass --data.skip_unreadable true."
+WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
+LEVELS_SAMPLED = 2**18
+FEW_LEVELS = 16  # as in a mask or a drawing, where the extremes are the picture
+OTHER_BYTE_ORDER = {
+    "16B": "16L",
+    "16L": "16B",
+    "16N": "16B" if sys.byteorder == "little" else "16L",
+}
 
-# Pillow refuses past 179 megapixels, which is our limit too, and warns from half of that.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+Small = TypeVar("Small")
 _one_huge_image = threading.Lock()
 
 
@@ -36,17 +63,28 @@ def name_unreadable(reasons: dict[str, str], limit: int = 20) -> str:
     return f"{len(reasons):,} of the images cannot be read: {named}{more}."
 
 
-def decode(data: bytes, resolution: int) -> Image.Image:
-    """A large JPEG is decoded at a fraction of its size that keeps twice `resolution`."""
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+def decode(data: bytes, shrink: Callable[[Image.Image], Small] | int) -> Any:
+    """What `shrink` makes of the whole picture. A huge one is freed before the next is decoded."""
+    if isinstance(shrink, int):
+        return decode(data, Image.Image.copy)
+    with _as_unreadable():
+        image = _open(data)
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
-        image.draft(None, (2 * resolution, 2 * resolution))
-        if image.width * image.height <= HUGE_PIXELS:
-            return _upright_rgb(image)
-        with _one_huge_image, closing(image):
-            return _upright_rgb(image).reduce(max(min(image.size) // (4 * resolution), 1))
+    is_huge = image.width * image.height > HUGE_PIXELS
+    with (
+        _one_huge_image if is_huge else nullcontext(),
+        closing(image) if is_huge else nullcontext(),
+    ):
+        with _as_unreadable():
+            picture = _upright_rgb(image, data)
+        return shrink(picture)
+
+
+@contextmanager
+def _as_unreadable() -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError as error:
         raise UnreadableImageError("not an image in a known format") from error
     except MemoryError:
@@ -55,24 +93,81 @@ def decode(data: bytes, resolution: int) -> Image.Image:
         raise UnreadableImageError(str(error) or type(error).__name__) from error
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = Image.fromarray(_to_8_bits(np.asarray(image)))
+def _open(data: bytes) -> ImageFile.ImageFile:
+    return Image.open(io.BytesIO(data), formats=list(FORMATS))
+
+
+def _upright_rgb(file: ImageFile.ImageFile, data: bytes) -> Image.Image:
+    is_deep_colour = file.mode in ("RGB", "RGBA") and ";16" in _raw_mode(file)
+    ImageOps.exif_transpose(file, in_place=True)
+    image: Image.Image = file
+    if is_deep_colour:
+        pixels = np.array(file)  # [H, W, 3 or 4]
+        levels = pixels[..., :3].astype(np.uint16) << 8 | _low_bytes(data)
+        pixels[..., :3] = _to_8_bits(levels)
+        image = Image.fromarray(pixels)
+    elif file.mode == "F" or file.mode.startswith("I"):
+        image = Image.fromarray(_to_8_bits(np.asarray(file)))
+        # Pillow undoes TIFF's "white is zero" only up to 8 bits.
+        if file.format == "TIFF" and file.getexif().get(Tag.PhotometricInterpretation) == 0:
+            image = ImageOps.invert(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_8_bits(grey: np.ndarray) -> np.ndarray:
-    """Scale by the depth in use, since 12-bit scans come in 16-bit files and would look black."""
-    levels = np.nan_to_num(grey.astype(np.float32), copy=False, posinf=0, neginf=0)
-    levels -= min(levels.min(), 0)
-    brightest = float(levels.max())
-    if grey.dtype.kind == "f" and brightest <= 1:
-        white = 1.0
-    else:
-        depths = (2**bits - 1 for bits in (8, 10, 12, 14, 16))
-        white = next((depth for depth in depths if depth >= brightest), brightest)
-    return np.rint(levels * (255 / white)).astype(np.uint8)
+def _raw_mode(file: ImageFile.ImageFile) -> str:
+    """How a PNG or TIFF file lays out a pixel, such as RGB;16B."""
+    layout: Any = file.tile[0].args if file.format in ("PNG", "TIFF") else ""
+    return layout if isinstance(layout, str) else layout[0]
+
+
+def _low_bytes(data: bytes) -> np.ndarray:
+    """Of 16-bit colour, Pillow keeps the high bytes. Told the other byte order, it keeps these."""
+    file = _open(data)
+    bands, order = _raw_mode(file).split(";")
+    # Grey with alpha has no other order. Read as four 8-bit bands, its second is the one.
+    mode, kept = (
+        ("RGBA", [1]) if bands == "LA" else (f"{bands};{OTHER_BYTE_ORDER[order]}", [0, 1, 2])
+    )
+    file.tile = [
+        tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+        for tile in file.tile
+    ]
+    ImageOps.exif_transpose(file, in_place=True)
+    return np.asarray(file)[..., kept]
+
+
+def _to_8_bits(deep: np.ndarray) -> np.ndarray:
+    """Scale by the depth in use, such as 12 bits in a 16-bit file, or else by the range in use."""
+    darkest, brightest = _range_in_use(deep)
+    black, white = 0.0, next((white for white in WHITES if white >= brightest), brightest)
+    if darkest < brightest:
+        if darkest < 0 or darkest > 0.75 * brightest:  # signed, or on an offset as in kelvins
+            black, white = darkest, brightest
+        elif brightest < white / 2:
+            white = brightest
+    levels = np.nan_to_num(deep.astype(np.float32), copy=False, nan=black)
+    np.clip(levels, black, white, out=levels)
+    levels -= black
+    levels *= 255 / (white - black)
+    return np.rint(levels, out=levels).astype(np.uint8)
+
+
+def _range_in_use(deep: np.ndarray) -> tuple[float, float]:
+    """The darkest and brightest level, apart from hot pixels and the padding of scans."""
+    levels = deep.ravel()
+    if len(levels) > LEVELS_SAMPLED:
+        levels = np.random.default_rng(0).choice(levels, LEVELS_SAMPLED)
+    levels = np.sort(levels[np.isfinite(levels)]).astype(np.float64)
+    if np.count_nonzero(np.diff(levels)) < FEW_LEVELS:
+        finite = deep[np.isfinite(deep)]
+        return (float(finite.min()), float(finite.max())) if len(finite) else (0, 0)
+    # Padding and saturation may fill much of an image, but each has one level.
+    levels = levels[(levels > levels[0]) & (levels < levels[-1])]
+    rare = len(levels) // 200 + 1
+    low, high = levels[rare], levels[-1 - rare]
+    if low < high:
+        levels = levels[(levels >= 2 * low - high) & (levels <= 2 * high - low)]
+    return float(levels[0]), float(levels[-1])

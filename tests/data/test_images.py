@@ -1,4 +1,10 @@
 import io
+import struct
+import time
+import warnings
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec, module_from_spec
 
 import numpy as np
 import pytest
@@ -17,10 +23,10 @@ def saved(image, kind="PNG", **options):
 
 
 def decoded(image, kind="PNG", **options):
-    return np.asarray(decode(saved(image, kind, **options), 224)).astype(int)
+    return decode(saved(image, kind, **options), np.asarray).astype(int)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "BMP"])
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "BMP", "TGA", "JPEG2000", "QOI"])
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 def test_lossless_formats_give_the_same_pixels(kind, mode):
     assert (decoded(Image.fromarray(PIXELS).convert(mode), kind, lossless=True) == PIXELS).all()
@@ -50,8 +56,77 @@ def test_transparent_pixels_are_white():
     assert (decoded(Image.new("P", (4, 4), 0), transparency=0) == 255).all()
 
 
-def test_a_large_jpeg_is_decoded_small_but_not_below_twice_the_resolution():
-    assert decode(saved(Image.new("RGB", (4000, 3000)), "JPEG"), 224).size == (1000, 750)
+def test_a_large_jpeg_gives_the_pixels_that_pillow_gives():
+    data = saved(Image.fromarray(PIXELS).resize((1500, 1000)), "JPEG")
+    assert np.array_equal(decode(data, np.asarray), Image.open(io.BytesIO(data)))
+
+
+def with_hot_pixels(levels):
+    levels[0, :3] = 65535, 60000, 30000
+    return levels
+
+
+def padded(levels, value):
+    levels[:, :20] = value
+    return levels
+
+
+PHOTO = np.asarray(Image.fromarray(GREY).resize((120, 80), Image.Resampling.BICUBIC)).astype("f4")
+DEEP_FORMS = {
+    "just over one": PHOTO / 250,
+    "just under zero": PHOTO / 255 - 0.02,
+    "standardised": (PHOTO - PHOTO.mean()) / PHOTO.std(),
+    "minus one to one": PHOTO / 127.5 - 1,
+    "percent": PHOTO / 2.55,
+    "tiny": PHOTO * 1e-6,
+    "just over 255": PHOTO * 1.02,
+    "kelvins": PHOTO / 10 + 290,
+    "no data": padded(PHOTO / 255, -3e38),
+    "not a number": padded(PHOTO / 255, np.nan),
+    "hot pixels": with_hot_pixels(PHOTO.astype("u2") * 16),
+    "burnt-in margin": padded(PHOTO.astype("u2") * 16, 65535),
+    "13 bits": PHOTO.astype("u2") * 32,
+    "hounsfield": padded(PHOTO.astype("i4") * 8 - 1024, -3024),
+}
+
+
+@pytest.mark.parametrize("form", DEEP_FORMS)
+def test_deep_grey_gives_the_picture(form):
+    found = decoded(Image.fromarray(DEEP_FORMS[form]), "TIFF")[..., 0]
+    assert np.abs(found - PHOTO)[:, 20:].max() <= 2
+
+
+def test_flat_images_and_masks():
+    assert (decoded(Image.fromarray(np.full((4, 4), 0.2, "f4")), "TIFF") == 51).all()
+    assert (decoded(Image.fromarray(np.full((4, 4), np.nan, "f4")), "TIFF") == 0).all()
+    assert (decoded(Image.fromarray(np.eye(4, dtype="u2")))[..., 0] == np.eye(4) * 255).all()
+
+
+def deep_png(levels):
+    """Pillow cannot write 16-bit colour."""
+    height, width, bands = levels.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[bands], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+    )
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize(("colours", "alphas"), [(3, 0), (3, 1), (1, 1)])
+def test_deep_colour_gives_the_picture(bits, colours, alphas):
+    levels = np.rint(PIXELS[..., :colours] / 255 * (2**bits - 1))
+    data = deep_png(np.dstack([levels, np.full((*GREY.shape, alphas), 65535)]))
+    assert (decode(data, np.asarray) == PIXELS[..., :colours]).all()
+
+
+def test_importing_leaves_pillows_warning_on():
+    spec = find_spec("lightning_clip.data.images")
+    with warnings.catch_warnings():
+        warnings.resetwarnings()
+        spec.loader.exec_module(module_from_spec(spec))
+        assert not warnings.filters
 
 
 @pytest.mark.parametrize(
@@ -67,11 +142,18 @@ def test_a_large_jpeg_is_decoded_small_but_not_below_twice_the_resolution():
 )
 def test_unreadable_images_give_their_reason(data, reason):
     with pytest.raises(UnreadableImageError, match=reason):
-        decode(data, 224)
+        decode(data, np.asarray)
 
 
-@pytest.mark.parametrize(("resolution", "size"), [(1, (6, 4)), (224, (30, 20))])
-def test_a_huge_image_is_shrunk_before_the_next_is_decoded(monkeypatch, resolution, size):
+def test_a_huge_image_is_shrunk_before_the_next_is_decoded(monkeypatch):
     monkeypatch.setattr("lightning_clip.data.images.HUGE_PIXELS", 100)
-    image = decode(saved(Image.new("RGB", (30, 20), (1, 2, 3))), resolution)
-    assert (image.size, image.getpixel((0, 0))) == (size, (1, 2, 3))
+    events = []
+
+    def shrink(image):
+        events.append(image.size)
+        time.sleep(0.02)
+        events.append("shrunk")
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(decode, [saved(Image.fromarray(PIXELS))] * 3, [shrink] * 3))
+    assert events == [(30, 20), "shrunk"] * 3

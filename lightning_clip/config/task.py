@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from lightning_clip.config.section import Section
+from lightning_clip.config.words import as_words
 from lightning_clip.errors import some, suggest
 
 Texts = Annotated[list[str], Field(min_length=1)]
@@ -75,6 +76,18 @@ class Task(Section):
     def replace(self, **changes: object) -> "Task":
         """A checked copy with other values."""
         return Task.model_validate(self.model_dump(exclude_unset=True) | changes)
+
+    def worded(self) -> "Task":
+        """A copy with a phrase for each name that is not spelt as words, such as blue_grosbeak."""
+        mappings = (self.subclasses, self.subattributes, self.attribute_wordings)
+        finer = [[name for names in mapping.values() for name in names] for mapping in mappings]
+        phrases = {
+            name: words
+            for names in (*finer, self.attributes, self.classes)
+            for name, words in zip(names, as_words(names), strict=True)
+            if words != name
+        }
+        return self.replace(phrases=phrases | self.phrases) if phrases else self
 
     def phrase(self, name: str) -> str:
         return self.phrases.get(name, name)

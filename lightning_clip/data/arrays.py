@@ -31,4 +31,4 @@ def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) 
 
 def _as_text(values: ArrayLike) -> pd.Series:
     series = pd.Series(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
-    return series.mask(series.isna() | (series == -1), "").astype("str")
+    return series.mask(series.isna(), "").astype("str")

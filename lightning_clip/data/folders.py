@@ -1,37 +1,69 @@
 """Image files in a folder, labelled by a table or by the folders that they lie in."""
 
+import os
+import posixpath
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 
 from lightning_clip.config.data import DataConfig
-from lightning_clip.console import log
-from lightning_clip.data.listing import Listing, under, with_keys, with_roles
-from lightning_clip.data.locations import images_in
+from lightning_clip.data.contents import UNSUPPORTED, Contents
+from lightning_clip.data.found_tables import split_in_name
+from lightning_clip.data.listing import Listing, file_columns, under, with_keys, with_roles
 from lightning_clip.data.splits import SPLIT_NAMES
-from lightning_clip.data.tables import need_column, read_table
-from lightning_clip.errors import some
+from lightning_clip.data.tables import key_column, read_table
 
-TABLE_NAMES = ("metadata.csv", "metadata.parquet", "metadata.tsv")
 FILES_PROBED = 200
 
 
-def default_table(folder: Path) -> Path | None:
-    return next((folder / name for name in TABLE_NAMES if (folder / name).is_file()), None)
+def read_with_table(folder: Path, path: Path, data: DataConfig) -> pd.DataFrame:
+    """The rows of the one table of a folder."""
+    rows, column = _rows(path, data)
+    rows = _located(rows, folder)
+    is_hugging_faces = column.lower() == "file_name" != data.file_column
+    return with_named_splits(rows, _folder_splits(rows["key"])) if is_hugging_faces else rows
 
 
-def read_with_table(folder: Path, path: Path, data: DataConfig) -> Listing:
-    rows = read_table(path, data.file_column)
-    column = need_column(rows, data.file_column, path, "Set data.file_column.")
-    table = with_keys(with_roles(rows.drop(columns=column), data, path), rows[column], path)
-    names = table["key"].map(lambda key: key if key.isascii() else _as_on_disk(folder, key))
-    return Listing(table.assign(_path=under(folder, names)), path)
+def read_part(folder: Path, name: str, data: DataConfig) -> pd.DataFrame | None:
+    """The rows of a table somewhere in `folder`, if it lists files that are there.
+
+    Its paths may start beside it, in `folder`, or as for train.csv in a folder of its name.
+    `_split` is the split that its name or a file's folder tells.
+    """
+    rows, _ = _rows(folder / name, data)
+    for start in (posixpath.dirname(name), "", posixpath.splitext(name)[0]):
+        keys = rows["key"].map(lambda key: posixpath.normpath(posixpath.join(start, key)))  # noqa: B023
+        part = _located(rows.assign(key=keys.astype("str")), folder)
+        if len(part) and not len(mostly_missing(part)):
+            return part.assign(_split=split_in_name(name) or _folder_splits(part["key"]))
+    return None
 
 
-def read_class_folders(folder: Path, data: DataConfig) -> Listing | None:
+def with_named_splits(rows: pd.DataFrame, named: pd.Series) -> pd.DataFrame:
+    """Fill in the splits that paths tell. A train folder alone is no split, so one is drawn."""
+    if set(named) <= {"", "train"}:
+        return rows
+    return rows.assign(
+        split=rows["split"].mask(rows["split"] == "", named) if "split" in rows else named
+    )
+
+
+def unlisted(rows: pd.DataFrame, contents: Contents) -> dict[str, list[str]]:
+    """The folder's pictures that no row names, under whatever path."""
+    names = pd.Series(sorted(contents.images + contents.unsupported), dtype=object)
+    paths, listed = f"{contents.folder.as_posix()}/" + names, set(rows["_path"])
+    is_unlisted = ~paths.isin(listed)
+    if is_unlisted.any() and (elsewhere := listed.difference(paths)):
+        files = set(map(_identity, elsewhere))
+        is_unlisted[is_unlisted] = [_identity(path) not in files for path in paths[is_unlisted]]
+    return {"not in the table": names[is_unlisted].tolist()}
+
+
+def read_class_folders(contents: Contents, data: DataConfig) -> Listing | None:
     """<split>/<class>/... or <class>/..., if that is how the images lie."""
-    keys = pd.Series(images_in(folder), dtype="str")
+    folder, keys = contents.folder, pd.Series(contents.all_images(), dtype="str")
     first, second = _folder_name(keys, depth=0), _folder_name(keys, depth=1)
     in_split = first.str.lower().isin(SPLIT_NAMES)
     # Beside bus/ and car/, a train/ without class folders is a class.
@@ -43,12 +75,12 @@ def read_class_folders(folder: Path, data: DataConfig) -> Listing | None:
         found, placed = pd.DataFrame({"label": first}), first != ""
     else:
         return None
-    if not placed.all():
-        log.warning(
-            f"{folder}: left out, as not in a split's or class's folder: {some(keys[~placed])}."
-        )
+    left_out = {
+        UNSUPPORTED: contents.unsupported,
+        "not in a split's or class's folder": keys[~placed].tolist(),
+    }
     table = with_roles(found, data, folder).assign(key=keys, _path=under(folder, keys))
-    return Listing(table[placed], folder)
+    return Listing(table[placed], folder, left_out=left_out)
 
 
 def mostly_missing(table: pd.DataFrame) -> pd.DataFrame:
@@ -63,6 +95,30 @@ def is_file(path: str) -> bool:
         return Path(path).is_file()
     except OSError:  # a name too long, or a folder that may not be entered
         return False
+
+
+def _rows(path: Path, data: DataConfig) -> tuple[pd.DataFrame, str]:
+    """With their roles and keys, and the column that the keys came from."""
+    rows = read_table(path, *file_columns(data))
+    column = key_column(rows, file_columns(data), path)
+    return with_keys(with_roles(rows.drop(columns=column), data, path), rows[column], path), column
+
+
+def _located(rows: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    names = rows["key"].map(lambda key: key if key.isascii() else _as_on_disk(folder, key))
+    return rows.assign(_path=under(folder, names.astype("str")))
+
+
+def _folder_splits(keys: pd.Series) -> pd.Series:
+    named = keys.str.lower().str.extract(rf"^(?:[^/]+/)*?({'|'.join(SPLIT_NAMES)})/")
+    return named[0].map(SPLIT_NAMES).fillna("").astype("str")
+
+
+def _identity(path: str) -> object:
+    with suppress(OSError, ValueError):
+        status = os.stat(path)  # noqa: PTH116
+        return status.st_dev, status.st_ino
+    return path
 
 
 def _as_on_disk(folder: Path, name: str) -> str:

@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from lightning_clip.config.words import LETTER, unnumbered
+from lightning_clip.console import log
+from lightning_clip.data.found_names import check_classes, refuse_several
 from lightning_clip.data.listing import Listing, name_rows
 from lightning_clip.data.locations import natural_order
 from lightning_clip.errors import UserError, some, suggest
@@ -15,6 +18,15 @@ from lightning_clip.errors import UserError, some, suggest
 Role = Literal["label", "attribute"]
 OPTIONS = {"label": "task.classes", "attribute": "task.attributes"}
 WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0+")
+BLANKS = frozenset(
+    r"""
+    na n/a n.a. n.a #n/a #na <na> nan -nan nat null <null> (null) nil \n undefined (blank) tbd
+    unlabeled unlabelled #value! #ref! #name? #null! ? ?? ??? . - -- --- – — -1 -99 -100 -999 -9999
+    """.split()  # noqa: RUF001, SIM905
+)
+BLANKS_OR_NAMES = frozenset(
+    {"none", "unknown", "missing", "not available", "not applicable", "no label"}
+)
 
 
 def encode(listing: Listing, role: Role, given: list[str]) -> tuple[np.ndarray, list[str]]:
@@ -26,10 +38,65 @@ def encode(listing: Listing, role: Role, given: list[str]) -> tuple[np.ndarray, 
     if pd.api.types.is_integer_dtype(column):
         return _encode_indices(listing, role, given, declared), given or declared
     codes, uniques = pd.factorize(column)
-    values = [value for value in uniques if value]
+    blanks = _blanks([value for value in uniques if value], given or declared, listing, role)
+    values = [value for value in uniques if value and value not in blanks]
     names = given or declared or _names_among(values, listing, role)
-    index = _match(values, names, listing, role) | {"": -1}
-    return np.array([index[value] for value in uniques], dtype=np.int64)[codes], names
+    index = _match(values, names, listing, role)
+    indices = np.array([index.get(value, -1) for value in uniques], dtype=np.int64)[codes]
+    if role == "label" and not (given or declared):
+        check_classes(names, indices, listing)
+    return indices, names
+
+
+def is_blank(values: pd.Series) -> pd.Series:
+    """Whether each text is empty or one of the ways to say so, such as NA."""
+    blanks = {"", *BLANKS, *BLANKS_OR_NAMES}
+    return values.isin([value for value in values.unique() if _loose(value) in blanks])
+
+
+def _blanks(values: list[str], names: list[str], listing: Listing, role: Role) -> list[str]:
+    """The values that stand for an empty cell. A name that is listed never does."""
+    listed, spelt = {_loose(name) for name in names}, {_loose(value) for value in values}
+    unlisted = [value for value in values if _loose(value) not in listed]
+    blanks = [value for value in unlisted if _loose(value) in BLANKS]
+    words = [value for value in unlisted if _loose(value) in BLANKS_OR_NAMES]
+    others = spelt - BLANKS - BLANKS_OR_NAMES
+    doubtful = [value for value in blanks if _is_like(_loose(value), others)]
+    if names:
+        if others == {"1"} and "1" not in listed and doubtful:
+            raise UserError(
+                f"{listing.source}: the {role}s are -1 and 1, so -1 may be a name or a blank in "
+                f"{_rows_with(doubtful, listing, role)}. Write names, or 0 and 1, or empty cells."
+            )
+        blanks, doubtful = blanks + words, words
+    else:
+        is_folder = "_path" in listing.table and "_row" not in listing.table  # named on purpose
+        asked = [] if is_folder else words + [v for v in doubtful if _loose(v) == "na"]
+        if asked:
+            raise UserError(
+                f"{listing.source}: the {role} {some(asked)} in {_rows_with(asked, listing, role)} "
+                f"may be a name or a blank. List the names you mean in {OPTIONS[role]}."
+            )
+        blanks, doubtful = [value for value in blanks if value not in doubtful], []
+    if blanks:
+        (log.warning if doubtful else log.info)(
+            f"{listing.source}: the {role} {some(blanks)} is read as blank, in "
+            f"{_rows_with(blanks, listing, role)}. If it is a name, list it in {OPTIONS[role]}."
+        )
+    return blanks
+
+
+def _is_like(blank: str, others: set[str]) -> bool:
+    """Whether a blank's spelling fits in with the other values: -1 and 1, - and +, NA and EU."""
+    if blank == "na":
+        return bool(others) and all(len(other) == 2 and other.isalpha() for other in others)
+    if blank == "-1":
+        return others in ({"1"}, {"+1"}) or "-2" in others
+    return len(blank) == 1 and any(len(other) == 1 and not other.isalnum() for other in others)
+
+
+def _rows_with(values: list[str], listing: Listing, role: Role) -> str:
+    return name_rows(listing.table[listing.table[role].isin(values)], 3)
 
 
 def _encode_indices(
@@ -45,8 +112,8 @@ def _encode_indices(
         )
     if not (given and declared):
         return indices
-    position = {_loose(name): index for index, name in enumerate(given)}
-    found = [position.get(_loose(name)) for name in declared]
+    position = _as_names(declared, given)
+    found = [position.get(name) for name in declared]
     if None not in found and len(set(found)) == count:
         return np.array([*found, -1])[indices]
     if len(given) == count and all(at in (None, index) for index, at in enumerate(found)):
@@ -67,32 +134,60 @@ def _loose(value: str) -> str:
     return plain(value).casefold()
 
 
-def _alike(names: Iterable[str]) -> dict[str, list[str]]:
+def _run_together(value: str) -> str:
+    """The same for blue grosbeak, Blue_Grosbeak, blue-grosbeak and BlueGrosbeak."""
+    return re.sub(rf"(?<={LETTER})[ _-]+(?={LETTER})|(?<=\w)[ _]+(?={LETTER})", "", _loose(value))
+
+
+def _bare(value: str) -> str:
+    return re.sub(rf"(?<={LETTER})[ _-]+(?=\d)", "", _run_together(unnumbered(value)))
+
+
+def _alike(names: Iterable[str], form: Callable[[str], str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(_loose(name), []).append(name)
+        groups.setdefault(form(name), []).append(name)
     return groups
 
 
 def _names_among(values: list[str], listing: Listing, role: Role) -> list[str]:
     names = sorted({plain(value) for value in values}, key=lambda n: (natural_order(n), n))
-    for spellings in _alike(names).values():
+    refuse_several(values, listing, role, OPTIONS[role])
+    for spellings in _alike(names, _run_together).values():
         if len(spellings) > 1:
             raise UserError(
-                f"{listing.source}: the {role}s {some(spellings)} differ in case alone. "
-                f"Spell them alike, or list the names you mean in {OPTIONS[role]}."
+                f"{listing.source}: the {role}s {some(spellings)} differ in case alone, or in "
+                f"spacing. Spell them alike, or list the names you mean in {OPTIONS[role]}."
             )
     return names
 
 
+def _as_names(values: list[str], names: list[str]) -> dict[str, int]:
+    """The index of each value that is one of the names, in the closest form that tells which."""
+    exact = {name: index for index, name in enumerate(names)}
+    index = {value: exact[value] for value in values if value in exact}
+    for form in (_loose, _run_together):
+        known = _alike(names, form)
+        for value in values:
+            if value not in index and len(alike := known.get(form(value), [])) == 1:
+                index[value] = exact[alike[0]]
+    # Numbers may be all that parts two classes, as with 2_door and 4_door.
+    known = _alike(names, _bare)
+    for bare, spellings in _alike(values, _bare).items():
+        alike = known.get(bare, [])
+        is_sole = len(alike) == 1 == len(set(map(_run_together, spellings)))
+        if is_sole and any(unnumbered(name) == name for name in (alike[0], spellings[0])):
+            index |= {value: exact[alike[0]] for value in spellings if value not in index}
+    return index
+
+
 def _match(values: list[str], names: list[str], listing: Listing, role: Role) -> dict[str, int]:
     """A value is a name if it can be one, and otherwise an index."""
-    exact = {name: index for index, name in enumerate(names)}
-    loose = {key: exact[alike[0]] for key, alike in _alike(names).items() if len(alike) == 1}
     positions = {str(index): index for index in range(len(names))}
-    index = {v: at for v in values if (at := exact.get(v, loose.get(_loose(v)))) is not None}
+    index = _as_names(values, names)
     others = [value for value in values if value not in index]
     if unknown := [value for value in others if plain(value) not in positions]:
+        refuse_several(unknown, listing, role, OPTIONS[role])
         raise _unknown(unknown, names, listing, role)
     # Beside an index, a number that also names another class could be either.
     if others and (both := [v for v, at in index.items() if positions.get(plain(v), at) != at]):
@@ -104,9 +199,8 @@ def _match(values: list[str], names: list[str], listing: Listing, role: Role) ->
 
 
 def _unknown(values: list[str], names: list[str], listing: Listing, role: Role) -> UserError:
-    rows = listing.table[listing.table[role].isin(values)]
     return UserError(
-        f"{listing.source}: unknown {role} {some(values)} in {name_rows(rows, 3)}. "
+        f"{listing.source}: unknown {role} {some(values)} in {_rows_with(values, listing, role)}. "
         f"{suggest(values[0], names)} Write a name from {OPTIONS[role]} or its index from 0, "
         "or leave the cell blank."
     )

@@ -1,63 +1,152 @@
 """Telling which layout data.root has, and reading it."""
 
+from dataclasses import replace
 from pathlib import Path
+
+import pandas as pd
 
 from lightning_clip.config.data import NO_IMAGES, DataConfig
 from lightning_clip.config.run import Config
-from lightning_clip.data import folders, known
+from lightning_clip.console import log
+from lightning_clip.data import folders, found_tables, known
+from lightning_clip.data.contents import UNSUPPORTED, Contents, contents_of
 from lightning_clip.data.demo import draw_demo
-from lightning_clip.data.listing import Listing
-from lightning_clip.data.locations import images_in, shards_in
+from lightning_clip.data.found_names import is_storage
+from lightning_clip.data.listing import Listing, file_columns, name_left_out
+from lightning_clip.data.locations import shards_in
 from lightning_clip.data.remote.urls import is_url
 from lightning_clip.data.shards import sidecars
 from lightning_clip.data.shards.labels import read_shards
 from lightning_clip.data.shards.sets import find_shards
 from lightning_clip.data.tables import mentions_column
-from lightning_clip.errors import UserError
+from lightning_clip.errors import UserError, some
 
 DEMO = "demo"
 
 
 def read_listing(config: Config) -> Listing:
+    listing = _read(config)
+    return replace(listing, left_out=name_left_out(listing.source, listing.left_out))
+
+
+def _read(config: Config) -> Listing:
     data = config.data
     metadata = _given_table(config)
     root = data.root or str(_default_root(config, metadata))
     if is_url(root) or not Path(root).is_dir():
-        return read_shards(find_shards(root, config.cache_dir), metadata, config)
+        shards = find_shards(root, config.cache_dir)
+        if not is_url(root):
+            found_tables.name_unread(
+                shards.folder, found_tables.tables_in(shards.folder), [metadata]
+            )
+        return read_shards(shards, metadata, config)
     folder = Path(root)
-    if (folder / sidecars.PACK_FILE).is_file():
+    is_pack = (folder / sidecars.PACK_FILE).is_file()
+    if is_pack:
         table = None if data.dataset in known.DATASETS else metadata  # that one is in their form
-        return read_shards(find_shards(root, config.cache_dir), table, config)
-    if official := known.read_official(folder, metadata, data):
+    elif official := known.read_official(folder, metadata, data):
         return official
-    table = metadata or folders.default_table(folder)
-    if listing := _read_files(folder, table, data):
+    else:
+        table = metadata or found_tables.default_table(folder)
+    if not is_pack and (listing := _read_files(folder, table, data)):
         return listing
+    contents = contents_of(folder)
     shards = find_shards(root, config.cache_dir)
-    if shards.paths:
-        return read_shards(shards, table, config)
-    raise known.not_found(folder, data) or UserError(
-        f"{folder} has no metadata.csv, <split>/<class>/ folders or .tar shards. "
+    if not (shards.paths or is_pack):
+        raise known.not_found(folder, data) or _no_layout(contents)
+    found_tables.name_unread(folder, contents.tables, [table])
+    listing = read_shards(shards, table, config)
+    loose = {"beside the shards, and not in one": contents.images + contents.unsupported}
+    return replace(listing, left_out=listing.left_out | loose)
+
+
+def _no_layout(contents: Contents) -> UserError:
+    if tables := contents.tables + found_tables.above(contents.folder):
+        return UserError(
+            f"{contents.folder} has no metadata.csv or class folders. To take the labels from "
+            f"{some(tables)}, set data.metadata, data.file_column and data.label_column."
+        )
+    if contents.unsupported and not contents.images:
+        return UserError(
+            f"{contents.folder}: {some(contents.unsupported)} are {UNSUPPORTED}. "
+            "Convert them to JPEG or PNG."
+        )
+    return UserError(
+        f"{contents.folder} has no metadata.csv, <split>/<class>/ folders or .tar shards. "
         "Check data.root, set data.metadata, or use classify for images without labels."
     )
 
 
 def _read_files(folder: Path, table: Path | None, data: DataConfig) -> Listing | None:
     """Loose images, unless the folder's data is in shards or should have been an official copy."""
+    is_known = data.dataset in known.DATASETS
     if table is None:
-        listing = (
-            None if data.dataset in known.DATASETS else folders.read_class_folders(folder, data)
-        )
-        is_stray = listing and len(set(listing.table["label"]) - {""}) < 2 and shards_in(folder)
-        return None if is_stray else listing
-    if shards_in(folder):  # they may just as well be the archive that the images came in
-        if not (mentions_column(table, data.file_column) and images_in(folder)):
-            return None
-        listing = folders.read_with_table(folder, table, data)
-        return None if len(folders.mostly_missing(listing.table)) else listing
-    if data.dataset in known.DATASETS and not mentions_column(table, data.file_column):
+        return None if is_known else _without_own_table(contents_of(folder), data)
+    has_shards = bool(shards_in(folder))  # they may be the archive that the images came in
+    if has_shards and not mentions_column(table, *file_columns(data)):
         return None
-    return folders.read_with_table(folder, table, data)
+    if is_known and not mentions_column(table, data.file_column):
+        return None
+    rows = folders.read_with_table(folder, table, data)
+    if len(folders.mostly_missing(rows)):
+        return None if has_shards else Listing(rows, table)
+    # Absolute paths need no root, and what lies around their table may be a whole disk.
+    if folder == folder.parent or (not data.root and rows["_path"].equals(rows["key"])):
+        return Listing(rows, table)
+    contents = contents_of(folder)
+    found_tables.name_unread(folder, contents.tables, [table])
+    return Listing(rows, table, left_out=folders.unlisted(rows, contents))
+
+
+def _without_own_table(contents: Contents, data: DataConfig) -> Listing | None:
+    """Labels from the tables that list the images, or from the names of folders."""
+    folder = contents.folder
+    parts = {
+        name: part
+        for name in found_tables.candidates(contents, data)
+        if (part := folders.read_part(folder, name, data)) is not None
+    }
+    if own := {name: part for name, part in parts.items() if found_tables.is_metadata(name)}:
+        return _joined(own, contents)
+    # Folders have none of the columns that a config may name.
+    listing = folders.read_class_folders(contents, DataConfig() if parts else data)
+    classes = set(listing.table["label"]) - {""} if listing else set()
+    if parts and (len(classes) < 2 or all(map(is_storage, classes)) or _names_columns(data)):
+        return _joined(parts, contents)
+    if listing is None or (len(classes) < 2 and shards_in(folder)):
+        return None
+    for name, part in parts.items():
+        both = part[["key", "label"]].merge(listing.table[["key", "label"]], on="key")
+        pairs = both[both["label_x"] != ""].drop(columns="key").drop_duplicates()
+        if not (pairs["label_x"].is_unique and pairs["label_y"].is_unique):
+            raise UserError(
+                f"{folder / name} and the folders {some(sorted(classes))} give different classes. "
+                "Set data.metadata to that table, or move it away to go by the folders."
+            )
+    found_tables.name_unread(folder, contents.tables + found_tables.above(folder), [])
+    return listing
+
+
+def _names_columns(data: DataConfig) -> bool:
+    return any(option.endswith("_column") for option in data.model_dump(exclude_defaults=True))
+
+
+def _joined(parts: dict[str, pd.DataFrame], contents: Contents) -> Listing:
+    """Tables that each list some of the images, such as one for each split."""
+    folder = contents.folder
+    owners = pd.concat(
+        part[["_path"]].drop_duplicates().assign(table=n) for n, part in parts.items()
+    )
+    if len(rivals := owners["table"][owners["_path"].duplicated(keep=False)].unique()):
+        raise UserError(
+            f"{folder}: {some(rivals)} list the same images. Set data.metadata to one of them."
+        )
+    rows = pd.concat(parts.values(), ignore_index=True).fillna("")
+    rows = folders.with_named_splits(rows.drop(columns="_split"), rows["_split"])
+    log.info(f"{folder}: the labels are read from {some(parts)}.")
+    found_tables.name_unread(folder, contents.tables, [folder / name for name in parts])
+    source = folder / next(iter(parts)) if len(parts) == 1 else folder
+    return Listing(rows, source, left_out=folders.unlisted(rows, contents))
 
 
 def _given_table(config: Config) -> Path | None:

@@ -7,12 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_clip.config.data import DataConfig
+from lightning_clip.console import log
 from lightning_clip.data.shards.addresses import ADDRESS_COLUMNS
 from lightning_clip.data.tables import find_column, need_column
-from lightning_clip.errors import UserError
+from lightning_clip.errors import UserError, some
 
 ROLES = ("label", "attribute", "split")
-RESERVED = {"key", *ROLES, "unit", "_path", "_row", "_fault", *ADDRESS_COLUMNS}
+RESERVED = {"key", *ROLES, "unit", "_path", "_row", "_split", "_fault", *ADDRESS_COLUMNS}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,23 @@ def name_rows(rows: pd.DataFrame, limit: int = 5) -> str:
         for key, number in zip(first["key"], numbers, strict=True)
     )
     return shown if len(rows) <= limit else f"{shown} and {len(rows) - limit:,} more"
+
+
+def name_left_out(source: Path | str, left_out: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Warn of each reason that has keys, and return those, as text that any file can hold."""
+    named = {
+        reason: [key.encode(errors="backslashreplace").decode() for key in keys]
+        for reason, keys in left_out.items()
+        if keys
+    }
+    for reason, keys in named.items():
+        log.warning(f"{source}: {len(keys):,} left out ({reason}): {some(keys)}.")
+    return named
+
+
+def file_columns(data: DataConfig) -> tuple[str, ...]:
+    """The names that a table's column of files may have. file_name is Hugging Face's."""
+    return ("file", "file_name", "filename") if data.file_column == "file" else (data.file_column,)
 
 
 def own_name(column: str) -> str:

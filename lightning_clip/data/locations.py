@@ -1,22 +1,24 @@
 """Paths and patterns as users write them, and the files that they stand for."""
 
 import glob
-import os
 import re
-from collections import Counter
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from braceexpand import braceexpand
 
-from lightning_clip.console import log
 from lightning_clip.data.images import IMAGE_SUFFIXES
 from lightning_clip.data.remote.urls import public
-from lightning_clip.errors import UserError, some
+from lightning_clip.errors import UserError
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-UNSUPPORTED_IMAGES = {".cr2", ".dcm", ".dng", ".heic", ".heif", ".jp2", ".jxl", ".nef", ".svg"}
+# Pillow would open many of the raw ones as TIFF, and give their thumbnails.
+UNSUPPORTED_IMAGES = frozenset(
+    """
+    .3fr .arw .cr2 .cr3 .dng .erf .iiq .nef .nrw .orf .pef .raf .raw .rw2 .sr2 .srw
+    .dcm .eps .exr .heic .heif .hif .jxl .nii .pdf .svg
+    """.split()  # noqa: SIM905
+)
 MAX_EXPANSIONS = 100_000
 
 
@@ -30,7 +32,15 @@ def is_shard(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return _suffix(name) in IMAGE_SUFFIXES
+    return suffix_of(name) in IMAGE_SUFFIXES
+
+
+def is_unsupported_image(name: str) -> bool:
+    return suffix_of(name.removesuffix(".gz")) in UNSUPPORTED_IMAGES
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower()
 
 
 def is_pattern(text: str) -> bool:
@@ -68,47 +78,3 @@ def shards_in(folder: Path) -> list[Path]:
     """The shards in a folder and one level below it."""
     names = [name for depth in ("*.*", "*/*.*") for name in glob.glob(depth, root_dir=folder)]  # noqa: PTH207
     return [folder / name for name in sorted(filter(is_shard, names), key=natural_order)]
-
-
-def images_in(folder: Path) -> list[str]:
-    """The images at any depth, as paths from `folder`. Hidden files and folders are left out."""
-    names = list(_walk(str(folder), "", set()))
-    unsupported = Counter(
-        suffix for name in names if (suffix := _suffix(name)) in UNSUPPORTED_IMAGES
-    )
-    if unsupported:
-        log.warning(
-            f"{folder}: {unsupported.total():,} files ending in {some(unsupported)} are left out. "
-            "Convert them to JPEG or PNG."
-        )
-    images = sorted(filter(is_image, names))
-    check_names(folder, images)
-    return images
-
-
-def check_names(folder: Path, names: list[str]) -> None:
-    """A file's name becomes its key, which must be text."""
-    try:
-        "".join(names).encode()
-    except UnicodeEncodeError as error:
-        name = next(name for name in names if error.object[error.start] in name)
-        raise UserError(f"{folder}: the name {name!a} is not UTF-8. Rename the file.") from error
-
-
-def _suffix(name: str) -> str:
-    return name[name.rfind(".") :].lower()
-
-
-def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[str]:
-    """Follows links to folders, except those that lead back up."""
-    if (real := os.path.realpath(folder)) in above:
-        return
-    try:
-        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
-    except OSError as error:
-        raise UserError(f"{folder} cannot be listed: {error.strerror}.") from error
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-        else:
-            yield prefix + entry.name

@@ -1,9 +1,11 @@
 """Metadata tables, read as text so that "NA", "007" and "1e3" stay what they are."""
 
 import io
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -11,30 +13,64 @@ import pyarrow.parquet as pq
 from bs4 import UnicodeDammit
 
 from lightning_clip.console import log
+from lightning_clip.data.locations import is_image, is_unsupported_image, suffix_of
 from lightning_clip.errors import UserError, some, suggest
 
+PARQUET = (".parquet", ".pq")
+JSON_LINES = (".jsonl", ".ndjson")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", *PARQUET, ".tsv", *JSON_LINES, *WORKBOOKS)
+OTHER_TABLES = re.compile(
+    r"(\.(arrow|feather|numbers|tab|[ct]sv\.\w+)"
+    r"|(annot|label|metadata|truth)[^/]*\.(json|txt|xml|mat|pkl))$",
+    re.IGNORECASE,
+)
 MAX_TABLE_BYTES = 512 * 2**20
 MAX_PARQUET_CELLS = 200_000_000
 HEAD_BYTES = 2**16
+HEAD_ROWS = 100
 ENCODINGS = ["utf-8", "windows-1252"]  # tried in this order, unless a byte-order mark decides
+READ_ERRORS = (OSError, pa.ArrowException, pd.errors.ParserError, pd.errors.EmptyDataError)
+
+
+def is_table(name: str) -> bool:
+    """Whether a file may hold labels, be it in a form that cannot be read."""
+    return suffix_of(name) in TABLE_SUFFIXES or bool(OTHER_TABLES.search(name))
 
 
 def read_table(path: Path, *key_columns: str) -> pd.DataFrame:
-    """A CSV or Parquet file, indexed by the row numbers that a spreadsheet shows.
+    """A CSV, Parquet, JSON Lines or Excel file, indexed by the row numbers that a user sees.
 
     The header is the first line that has one of `key_columns`, so a title may stand above it.
     """
     _check_size(path)
     try:
-        table = _read_parquet(path) if _is_parquet(path) else _read_csv(path, key_columns)
-    except (OSError, pa.ArrowException, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+        if path.suffix.lower() in PARQUET:
+            table = _read_parquet(path)
+        elif path.suffix.lower() in JSON_LINES:
+            table = _read_json_lines(path)
+        elif path.suffix.lower() in WORKBOOKS:
+            table = _read_workbook(path, key_columns)
+        else:
+            table = _read_csv(path, key_columns)
+    except READ_ERRORS as error:
         cause = " ".join(str(error).split()).rstrip(".")
+        if unclosed := re.search(r"inside string starting at row (\d+)", cause):
+            cause = f"a quote that opens in line {int(unclosed[1]) + 1} is never closed"
         raise UserError(
             f"{path} cannot be read: {cause}. Save it as Parquet, or as CSV with the column names "
             "first and quotes around cells that hold the separator."
         ) from error
     table = _as_text(table.loc[:, table.columns != ""], path)
     return table[(table != "").any(axis=1)]
+
+
+def as_cell(value: Any) -> str:
+    """A value from JSON as text."""
+    if isinstance(value, str):
+        return value.strip()
+    is_null = value is None or value != value  # Python writes a missing number as NaN
+    return "" if is_null else json.dumps(value, ensure_ascii=False)
 
 
 def _as_text(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
@@ -59,16 +95,26 @@ def need_column(table: pd.DataFrame, name: str, source: Path | str, fix: str) ->
     return found
 
 
-def mentions_column(path: Path, name: str) -> bool:
-    """Whether a table has that column, told without reading all of it."""
+def key_column(table: pd.DataFrame, names: tuple[str, ...], source: Path) -> str:
+    """The first of `names` that the table has."""
+    found = next((name for name in names if find_column(table.columns, name)), names[0])
+    return need_column(table, found, source, "Set data.file_column.")
+
+
+def mentions_column(path: Path, *names: str) -> bool:
+    """Whether a table has one of these columns, told from its first rows."""
     try:
-        if _is_parquet(path):
-            return find_column(pq.read_schema(path).names, name) is not None
+        if path.suffix.lower() in PARQUET:
+            return any(find_column(pq.read_schema(path).names, name) for name in names)
+        if path.suffix.lower() in WORKBOOKS:
+            return bool(_header_rows(_sheets(path, rows=HEAD_ROWS), names))
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES).replace(b"\0", b"").decode("utf-8-sig", "ignore")
-    except (OSError, pa.ArrowException):
+    except READ_ERRORS:
         return False
-    return _header(head, (name,)) is not None
+    if path.suffix.lower() in JSON_LINES:
+        return any(find_column(re.findall(r'"([^"]*)"\s*:', head), name) for name in names)
+    return _header(head, names) is not None
 
 
 def read_text(path: Path) -> str:
@@ -91,17 +137,16 @@ def _check_size(path: Path) -> None:
         raise UserError(f"{path} is over the limit of 512 MiB. Drop the columns you do not need.")
 
 
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
-
-
 def _read_parquet(path: Path) -> pd.DataFrame:
     with pq.ParquetFile(path) as file:
         # Embedded images, vectors and the like are no labels, and have no form as text.
-        names = [field.name for field in file.schema_arrow if _is_scalar(field.type)]
+        lists = [field.name for field in file.schema_arrow if _is_list_of_names(field.type)]
+        names = [f.name for f in file.schema_arrow if _is_scalar(f.type) or f.name in lists]
         if file.metadata.num_rows * len(names) > MAX_PARQUET_CELLS:
             raise UserError(f"{path} is over the limit of {MAX_PARQUET_CELLS:,} cells. Trim it.")
     table = pd.read_parquet(path, columns=names, dtype_backend="numpy_nullable")
+    for name in lists:
+        table[name] = table[name].map(lambda cell: as_cell(cell.tolist()), na_action="ignore")
     table = table.reset_index(drop=table.index.name is None)
     return table.set_axis(pd.RangeIndex(1, len(table) + 1)).rename(columns=str)
 
@@ -110,13 +155,68 @@ def _is_scalar(kind: pa.DataType) -> bool:
     return not (pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()))
 
 
+def _is_list_of_names(kind: pa.DataType) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    return is_list and kind.value_type in (pa.string(), pa.large_string(), pa.int64())
+
+
+def _read_json_lines(path: Path) -> pd.DataFrame:
+    rows = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            rows[number] = {k: as_cell(v) for k, v in json.loads(line.strip() or "{}").items()}
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise UserError(
+                f"{path}: line {number} is not one JSON object. Write one on each line, as in "
+                '{"file": "a.jpg", "label": "cat"}.'
+            ) from error
+    return pd.DataFrame(list(rows.values()), index=list(rows), dtype="str").rename(columns=str)
+
+
+def _read_workbook(path: Path, key_columns: tuple[str, ...]) -> pd.DataFrame:
+    sheets = _sheets(path)
+    headers = _header_rows(sheets, key_columns)
+    if len(headers) > 1:
+        raise UserError(
+            f"{path}: the sheets {some(headers)} all list images. Put the rows on one sheet."
+        )
+    name, header = next(iter(headers.items()), (next(iter(sheets)), 0))
+    cells = sheets[name]
+    _refuse_rows_above(cells.iloc[:header].to_numpy().ravel(), header + 1, path)
+    return _named_by_first_row(cells.iloc[header:].set_axis(cells.index[header:] + 1), path)
+
+
+def _sheets(path: Path, rows: int | None = None) -> dict[str, pd.DataFrame]:
+    from python_calamine import CalamineError  # loaded by pandas, and only for workbooks
+
+    try:
+        return pd.read_excel(
+            path, None, header=None, nrows=rows, dtype="str", na_filter=False, engine="calamine"
+        )
+    except CalamineError as error:
+        raise pd.errors.ParserError(str(error)) from error
+
+
+def _header_rows(sheets: dict[str, pd.DataFrame], columns: tuple[str, ...]) -> dict[str, int]:
+    """For each sheet that has one of `columns` as a cell, the first such row."""
+    headers: dict[str, int] = {}
+    for name, cells in sheets.items():
+        for number, row in enumerate(cells.head(HEAD_ROWS).fillna("").to_numpy()):
+            if any(find_column(map(str.strip, row), column) for column in columns):
+                headers.setdefault(name, number)
+    return headers
+
+
 def _read_csv(path: Path, key_columns: tuple[str, ...]) -> pd.DataFrame:
     text = read_text(path)
     header = _header(text[:HEAD_BYTES], key_columns)
-    lines_above = text.count("\n", 0, header.start()) if header else 0
+    start = header.start() if header else 0
+    separator = (header and (header["before"] or header["after"])) or ","
+    lines_above = text.count("\n", 0, start)
+    _refuse_rows_above(re.split(f"[\n{separator}]", text[:start]), lines_above + 1, path)
     cells = pd.read_csv(
-        io.BytesIO(("\n" * lines_above + text[header.start() if header else 0 :]).encode()),
-        sep=(header and (header["before"] or header["after"])) or ",",
+        io.BytesIO(("\n" * lines_above + text[start:]).encode()),
+        sep=separator,
         skiprows=lines_above,
         header=None,
         dtype="str",
@@ -125,7 +225,47 @@ def _read_csv(path: Path, key_columns: tuple[str, ...]) -> pd.DataFrame:
         skipinitialspace=True,
     )
     cells.index += lines_above + 1
-    return cells.iloc[1:].set_axis(cells.iloc[0].str.strip().tolist(), axis=1)
+    _refuse_swallowed_rows(cells, separator, path)
+    return _named_by_first_row(cells, path)
+
+
+def _named_by_first_row(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """Files that were joined end to end repeat their header, and its byte-order mark."""
+    if cells.empty:
+        raise pd.errors.EmptyDataError("it is empty")
+    names, rows = cells.iloc[0].fillna("").str.strip().tolist(), cells.iloc[1:]
+    is_header = pd.Series(True, rows.index)
+    for name, column in zip(names, rows, strict=True):
+        is_header &= rows[column].str.strip(' "\ufeff') == name
+    if is_header.any():
+        log.warning(f"{path}: row {is_header.idxmax()} repeats the header, and is passed over.")
+    return rows[~is_header].set_axis(names, axis=1)
+
+
+def _names_a_picture(cells: Iterable[str]) -> bool:
+    names = (str(cell).strip(' "') for cell in cells)
+    return any(is_image(name) or is_unsupported_image(name) for name in names)
+
+
+def _refuse_rows_above(cells: Iterable[str], header: int, path: Path) -> None:
+    if _names_a_picture(cells):
+        raise UserError(f"{path} has rows above its header in line {header}. Move the header up.")
+
+
+def _refuse_swallowed_rows(cells: pd.DataFrame, separator: str, path: Path) -> None:
+    """A cell may span lines, but the lines between two stray quotes are rows of their own."""
+    spans_lines = cells.apply(lambda column: column.str.contains("\n", regex=False)).any(axis=1)
+    extra_lines = 0
+    for number, *row in cells[spans_lines].fillna("").itertuples():
+        lines = [line.split(separator) for line in separator.join(row).split("\n")]
+        rows = sum(map(_names_a_picture, lines)) or sum(len(line) >= len(row) for line in lines)
+        if rows > 1:
+            first = number + extra_lines
+            raise UserError(
+                f"{path}: a quote in line {first} opens a cell that runs to line "
+                f'{first + len(lines) - 1}. Delete the stray quotes, or write each as """".'
+            )
+        extra_lines += len(lines) - 1
 
 
 def _header(text: str, columns: tuple[str, ...]) -> re.Match[str] | None:

@@ -5,9 +5,10 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_clip.config.section import absolute
-from lightning_clip.data.folders import default_table
-from lightning_clip.data.listing import under
-from lightning_clip.data.locations import check_names, expand, images_in, is_image, is_shard
+from lightning_clip.data.contents import UNSUPPORTED, Contents, contents_of, sort_files
+from lightning_clip.data.found_tables import metadata_tables
+from lightning_clip.data.listing import name_left_out, under
+from lightning_clip.data.locations import expand, is_shard
 from lightning_clip.data.remote.urls import is_url, public
 from lightning_clip.data.shards.addresses import ADDRESS_COLUMNS
 from lightning_clip.data.shards.sets import ShardSet, find_shards, read_samples
@@ -36,16 +37,18 @@ def _list(location: str, cache_dir: Path) -> list[pd.DataFrame]:
     if is_url(location):
         return [_samples(find_shards(location, cache_dir), cache_dir)]
     if path.is_dir():
-        images, shards = images_in(path), find_shards(location, cache_dir)
-        if images and default_table(path):  # a tar here is the archive that the images came in
+        contents, shards = contents_of(path), find_shards(location, cache_dir)
+        if contents.images and metadata_tables(path):  # a tar is the archive that they came in
             shards = ShardSet(location, path, [])
     else:
         folder, files = expand(path)
         names = [file.relative_to(folder).as_posix() for file in files]
         # A file that is named outright is taken for an image whatever its suffix.
-        images = [n for n in names if is_image(n) or (files == [path] and not is_shard(n))]
-        check_names(folder, images)
+        is_named = files == [path] and not is_shard(path.name)
+        contents = Contents(folder, names) if is_named else sort_files(folder, names)
         shards = ShardSet(location, folder, [file for file in files if is_shard(file.name)])
+    images = contents.all_images()
+    name_left_out(location, {UNSUPPORTED: contents.unsupported})
     if not (images or shards.paths):
         raise UserError(f"{public(location)} holds no images or .tar shards. Check the path.")
     parts = [_samples(shards, cache_dir)] if shards.paths else []

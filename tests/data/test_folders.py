@@ -4,7 +4,9 @@ from pathlib import Path
 from unicodedata import normalize
 
 import pytest
+from PIL import Image
 
+from lightning_clip.data.layouts import read_listing
 from lightning_clip.data.unlabelled import load_unlabelled
 from lightning_clip.errors import UserError
 
@@ -106,3 +108,66 @@ def test_accents_may_be_spelled_otherwise_than_on_disk(root, touch, load, on_dis
     table = load(root).table
     assert [Path(path).is_file() for path in table["_path"]] == [True] * 3
     assert table["key"][0] == normalize(in_table, "é.jpg"), "so that results join to the table"
+
+
+def test_our_results_and_the_folders_of_tools_are_no_classes(root, touch, load, notes):
+    touch(root, "cat/a.jpg", "dog/b.jpg", "__MACOSX/cat/a.jpg", "wandb/run-1/media/c.png")
+    touch(root, "runs/run/diagnose/diagnose.html", "runs/run/diagnose/pca.png")
+    touch(root, "tried/sweep/sweep.json", "tried/sweep/curves.png", "tried/sweep/sweep.parquet")
+    touch(root, "cache/datasets/lightning_clip.v1/demo/0.jpg", "env/pyvenv.cfg", "env/lib/d.png")
+    assert load(root).task.classes == ["cat", "dog"]
+    assert load_unlabelled([str(root)], root.parent)["key"].tolist() == ["cat/a.jpg", "dog/b.jpg"]
+    assert "WARNING" not in notes.text
+
+
+@pytest.mark.parametrize(
+    "folders", [("batch1", "batch2"), ("images", "masks"), ("train/images", "test/images")]
+)
+def test_folders_that_only_store_images_are_no_classes(folders, root, touch, load):
+    touch(root, *(f"{folder}/a.jpg" for folder in folders))
+    with pytest.raises(UserError, match="do not look like classes"):
+        load(root)
+    assert len(load(root, {"classes": ["batch1", "batch2", "images", "masks"]}).table) == 2
+
+
+def test_one_such_folder_among_classes_is_named(root, touch, load, notes):
+    touch(root, "cat/a.jpg", "dog/b.jpg", "thumbnails/a.jpg")
+    load(root)
+    assert "'thumbnails' is read as a class" in notes.text
+
+
+def test_every_picture_is_read_or_counted(root, touch, configure, notes):
+    read = ["cat/a.jpe", "cat/b.jp2", "cat/c.mpo", "dog/IMG.2024", "dog/d.tga", "dog/scan"]
+    counted = ["cat/e.HEIC", "cat/f.arw", "dog/IM0001", "dog/g.nii.gz"]
+    touch(root, *read, *counted, "loose.jpg", "dog/README", "dog/notes.txt")
+    for name in ("dog/IMG.2024", "dog/scan"):
+        Image.new("RGB", (4, 4)).save(root / name, "JPEG")
+    (root / "dog/IM0001").write_bytes(bytes(128) + b"DICM")
+    listing = read_listing(configure(root))
+    assert listing.table["key"].tolist() == read
+    assert listing.left_out == {
+        "not in a format that can be read": counted,
+        "not in a split's or class's folder": ["loose.jpg"],
+    }
+    for location, found, lost in [(root, 7, 4), (root / "cat/*", 3, 2)]:
+        notes.clear()
+        assert len(load_unlabelled([str(location)], root.parent)) == found
+        assert f"{lost} left out (not in a format that can be read)" in notes.text
+
+
+def test_images_that_the_table_does_not_list_are_counted(root, touch, configure, tmp_path):
+    touch(root, "a.jpg", "b.jpg", "more/c.jpg", "d.heic")
+    (tmp_path / "link").symlink_to(root)
+    (root / "metadata.csv").write_text(f"file,label\na.jpg,cat\n{tmp_path}/link/b.jpg,dog")
+    for config in (configure(root), configure(metadata=str(root / "metadata.csv"))):
+        assert read_listing(config).left_out == {"not in the table": ["d.heic", "more/c.jpg"]}
+
+
+def test_what_shards_leave_out_is_counted(root, touch, write_shard, configure):
+    write_shard("0.tar", {"a": {}})
+    touch(root, "preview.png")
+    (root / "metadata.csv").write_text("key,label\na,cat\nb,dog")
+    assert read_listing(configure(root)).left_out == {
+        "a row that matches no sample": ["b"],
+        "beside the shards, and not in one": ["preview.png"],
+    }

@@ -1,5 +1,10 @@
+import pandas as pd
 import pytest
 
+from lightning_clip.config.task import Task
+from lightning_clip.config.words import as_words
+from lightning_clip.data.arrays import dataset_of
+from lightning_clip.data.labels import is_blank
 from lightning_clip.data.load import load_listing
 from lightning_clip.errors import UserError
 
@@ -21,6 +26,12 @@ def labelled(listed):
         (["1", "0"], ["1", "0"], [0, 1]),
         (["1.0", "1.5"], ["1.5", "1"], [1, 0]),
         (["NA", "None", "nan"], ["nan", "None", "NA"], [2, 1, 0]),
+        (["cat", "dog"], ["0", "-1", "NA", "none", "1"], [0, -1, -1, -1, 1]),
+        (["hat", "none"], ["None", "hat", "NA"], [1, 0, -1]),
+        ([], ["1", "-1"], [0, 1]),
+        ([], ["1", "-1", "0"], [1, -1, 0]),
+        ([], ["+", "-"], [0, 1]),
+        (["a|b", "c"], ["c", "a|b"], [1, 0]),
         (["a", "A"], ["A", "a"], [1, 0]),
         (["false", "true"], ["TRUE", "FALSE"], [1, 0]),
         (["caf\u00e9", "tea pot"], ["cafe\u0301", "tea\u00a0pot"], [0, 1]),
@@ -35,8 +46,13 @@ def test_a_label_is_a_name_first_and_an_index_second(classes, labels, indices, l
     [
         (["cat", "dog"], ["cat", "dogs"], r"unknown label 'dogs' in row 3 \('1.jpg'\).*'dog'"),
         (["cat", "dog"], ["1", "2"], "unknown label '2'"),
-        (["cat", "dog"], ["0", "-1"], "unknown label '-1'"),
-        (["cat", "dog"], ["0", "NA"], "unknown label 'NA'"),
+        (["cat", "dog"], ["1", "-1"], "-1 may be a name or a blank in row 3"),
+        ([], ["cat", "dog", "none"], "'none' in row 4 .* may be a name or a blank"),
+        ([], ["EU", "NA", "AS"], "'NA' in row 3 .* may be a name or a blank"),
+        ([], ["sea_gull", "SeaGull"], "or in spacing"),
+        (["door", "gate"], ["2_door", "4_door"], "unknown label '2_door', '4_door'"),
+        (["2_door", "gate"], ["4_door", "gate"], "unknown label '4_door'"),
+        ([], [f"id{i}" for i in range(12)], "nearly every image has a class of its own"),
         (["1", "2"], ["0", "1"], "'1' may be an index or a name"),
         ([], ["cat", "Cat", "dog"], "differ in case alone"),
         ([], ["cat", "cat"], "only the class 'cat'"),
@@ -66,3 +82,90 @@ def test_packing_needs_no_task_and_uses_one_that_is_there(labelled, configure):
     assert listing.table["label"].tolist() == ["dog", "", "dog"]
     assert (listing.classes, listing.attributes) == (["cat", "dog"], [])
     assert listing.table["attribute"].tolist() == ["", "", ""]
+
+
+BLANKS = ["NA", "n/a", "#N/A", "-1", "-1.0", "NULL", "nan", "NaN", "<NA>", "?", "-", "\\N"]
+
+
+def test_spellings_of_a_blank_in_tables_shards_and_arrays(listed, write_shard, load, root):
+    cells, indices = ["cat", "dog", *BLANKS], [0, 1] + [-1] * len(BLANKS)
+    write_shard(
+        "s/0.tar", {f"{i}": {"cls": y, "json": {"attribute": y}} for i, y in enumerate(cells)}
+    )
+    datasets = [
+        load(root / "s"),
+        load(listed("file,label,attribute", *(f"{i}.jpg,{y},{y}" for i, y in enumerate(cells)))),
+        dataset_of(len(cells), {"label": cells, "attribute": cells}, Task()),
+    ]
+    for dataset in datasets:
+        assert dataset.task.classes == dataset.task.attributes == ["cat", "dog"]
+        assert dataset.table["label"].tolist() == dataset.table["attribute"].tolist() == indices
+    assert is_blank(pd.Series([*cells, ""])).tolist() == [False] * 2 + [True] * (len(BLANKS) + 1)
+
+
+def test_a_blank_leaves_the_other_cls_members_indices(root, write_shard, load):
+    write_shard("0.tar", {"a": {"cls": "1"}, "b": {"cls": "NA"}})
+    assert load(root, {"classes": ["1", "0"]}).table["label"].tolist() == [1, -1]
+
+
+def test_a_folder_named_none_is_a_class_and_one_named_unlabeled_is_not(root, touch, load):
+    touch(root, "crack/a.jpg", "none/b.jpg", "unlabeled/c.jpg")
+    assert load(root).table["label"].tolist() == [0, 1, -1]
+
+
+@pytest.mark.parametrize("separator", ["|", " | ", ";", ",", ", ", "/", "+", " & ", " and ", " "])
+@pytest.mark.parametrize("role", ["label", "attribute"])
+def test_several_labels_in_a_cell_are_refused(separator, role):
+    cells = ["wing", "beak", "tail", f"wing{separator}beak", f"tail{separator}wing"]
+    with pytest.raises(UserError, match=f"'row 3' looks like a list of {role}s"):
+        dataset_of(5, {"label": list("aabbb")} | {role: cells}, Task())
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["maillot", "maillot, tank suit", "tench, Tinca tinca"],
+        ["Lyon, France", "Paris, France"],
+        ["cat", "tiger", "tiger cat"],
+        ["Shirt", "T-shirt/top", "salt & pepper"],
+        ["Pneumonia", "Pneumonia/Viral", "Pneumonia/Viral/COVID-19"],
+        ["(other)", "0,5", "2,4-D"],
+    ],
+)
+def test_honest_names_are_not_taken_for_several(names):
+    assert sorted(dataset_of(len(names), {"label": names}, Task()).task.classes) == sorted(names)
+
+
+def test_a_class_that_looks_like_a_typo_is_named(labelled, load, notes):
+    load(labelled(["cat", "dog"] * 5 + ["dgo"]))
+    assert "'dgo' in row 12 ('10.jpg'), perhaps 'dog'." in notes.text
+
+
+@pytest.mark.parametrize(
+    "spelling", ["blue_grosbeak", "BlueGrosbeak", "blue-grosbeak", "001.Blue_Grosbeak"]
+)
+def test_a_folders_name_matches_its_words(spelling, root, touch, load):
+    touch(root, f"{spelling}/a.jpg", "crow/b.jpg")
+    assert load(root, {"classes": ["crow", "blue grosbeak"]}).table["label"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ("001.Black_footed_Albatross n02085620-Shih-Tzu", "Black footed Albatross|Shih Tzu"),
+        ("0_cat 1_sea-lion", "cat|sea lion"),
+        ("2_door 4_door 7_up", "2 door|4 door|7 up"),
+        ("134.crane 517.crane", "134.crane|517.crane"),
+        ("Apple___Black_rot Black-footed_ferret", "Apple Black rot|Black-footed ferret"),
+        ("NoFinding seaLake ÉlanÉtoilé HTMLPage", "No Finding|sea Lake|Élan Étoilé|HTML Page"),
+        ("long-sleeve-t-shirt _", "long sleeve t-shirt|_"),
+        ("McDonald iPhone COVID-19 T-shirt MacBook x-ray SARS-CoV-2 NaCl mRNA -1 A- 1.5", None),
+    ],
+)
+def test_names_as_words(names, words):
+    assert as_words(names.split()) == (words.split("|") if words else names.split())
+
+
+def test_a_list_that_is_written_in_words_stays_as_it_is():
+    names = ["go-kart", "sea lion", "PlayStation", "tennis ball"]
+    assert as_words(names) == names

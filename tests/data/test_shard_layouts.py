@@ -126,7 +126,7 @@ def test_a_table_labels_some_samples(downloaded, load, named, notes):
         "001": (None, None, "test"),
         "002": ("cat", None, "train"),
     }
-    assert "match no sample: row 4 ('009')" in notes.text
+    assert "1 left out (a row that matches no sample): '009'" in notes.text
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ OWN_COLUMNS = {"file_column": "name", "label_column": "y", "attribute_column": "
 @pytest.fixture
 def packed(listed, configure, load, tmp_path):
     """A folder's Dataset, and the folder as `pack` writes it."""
-    rows = [f"im.{i}.jpg,{i % 2},{'NA' if i % 3 else 'out'},00{i // 2}" for i in range(12)]
+    rows = [f"im.{i}.jpg,{i % 2},{'in' if i % 3 else 'out'},00{i // 2}" for i in range(12)]
     root = listed("name,y,label,unit", *rows)
     config, out = configure(root, PETS, unit="unit", **OWN_COLUMNS), tmp_path / "packed"
     export(load_listing(config), out, config.data)

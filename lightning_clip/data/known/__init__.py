@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lightning_clip.config.data import DataConfig
 from lightning_clip.console import log
-from lightning_clip.data.folders import default_table
+from lightning_clip.data.found_tables import default_table
 from lightning_clip.data.known import cats, celeba, covid, fmow, waterbirds
 from lightning_clip.data.known.base import KnownDataset
 from lightning_clip.data.listing import ROLES, Listing

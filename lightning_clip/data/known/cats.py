@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from lightning_clip.data.contents import contents_of
 from lightning_clip.data.known.base import KnownDataset, columns_of
 from lightning_clip.data.listing import Listing, under
-from lightning_clip.data.locations import images_in
 from lightning_clip.data.tables import read_table
 
 SMALL = {
@@ -40,7 +40,7 @@ def read(marker: Path, _: Path) -> Listing:
         for part, split in (("train", "test"), ("val", "train"))
         for wnid in SMALL | BIG
         if (folder / part / wnid).is_dir()
-        for name in images_in(folder / part / wnid)
+        for name in contents_of(folder / part / wnid).all_images()
     ]
     if not any(split == "train" for _, _, split in rows):
         rows += _kaggle_val(folder)

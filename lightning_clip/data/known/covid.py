@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_clip.console import log
 from lightning_clip.data.known.base import KnownDataset, columns_of
 from lightning_clip.data.listing import Listing, own_name, under, with_keys
 from lightning_clip.data.tables import read_table
@@ -16,8 +15,9 @@ TEST_STARTS = np.array([95, 134, 116, 229])
 
 def read(marker: Path, path: Path) -> Listing:
     rows = read_table(path, "filename")
-    view, sex = columns_of(rows, path, "view", "sex")
-    rows = rows[view.isin(FRONTAL_VIEWS) & sex.isin(["F", "M"])]
+    every_file, view, sex = columns_of(rows, path, "filename", "view", "sex")
+    is_used = view.isin(FRONTAL_VIEWS) & sex.isin(["F", "M"])
+    rows = rows[is_used]
     files, finding, sex, patient = columns_of(rows, path, "filename", "finding", "sex", "patientid")
     # Releases write "COVID-19", "COVID-19, ARDS" and "Pneumonia/Viral/COVID-19".
     label = finding.str.contains("COVID-19").astype("int64")
@@ -36,11 +36,12 @@ def read(marker: Path, path: Path) -> Listing:
     )
     # The cuts ignore patients. Dropping their earlier images closes the leak and keeps test whole.
     leaks = stage < stage.groupby(patient).transform("max")
-    if leaks.any():
-        log.info(
-            f"{path}: {leaks.sum()} images are left out, as their patients are in a later split."
-        )
-    return Listing(table[~leaks], path, ["other", "COVID-19"], ["female", "male"])
+    left_out = {
+        "not a frontal view, or of unknown sex": ("images/" + every_file[~is_used]).tolist(),
+        "of a patient who is in a later split": table["key"][leaks].tolist(),
+    }
+    names = ["other", "COVID-19"], ["female", "male"]
+    return Listing(table[~leaks], path, *names, left_out=left_out)
 
 
 COVID = KnownDataset(

@@ -20,7 +20,7 @@ from lightning_clip.cache import read_entry, write_entry
 from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
 from lightning_clip.data.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
-from lightning_clip.digests import digest, stamp
+from lightning_clip.digests import digest, is_intact, seal, stamp
 from lightning_clip.errors import UserError, some
 from lightning_clip.files import replacing
 
@@ -58,9 +58,10 @@ def _is_image(name: str) -> bool:
 def _decompressed(path: Path, cache_dir: Path) -> Path:
     """A plain copy, since gzip cannot be read from the middle."""
     plain = part_folder(cache_dir, "shards") / "decompressed" / f"{stamp(path)}.tar"
-    if not plain.exists():
+    if not is_intact(plain, cache_dir):
         with gzip.open(path) as source, replacing(plain) as temporary, temporary.open("wb") as copy:
             shutil.copyfileobj(source, copy)
+        seal(plain, cache_dir)
     return plain
 
 

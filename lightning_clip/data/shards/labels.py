@@ -1,6 +1,5 @@
 """Labels for shards: from the samples' own members, or from a table joined by key."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +9,12 @@ import pandas as pd
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
+from lightning_clip.data.found_tables import split_in_name
+from lightning_clip.data.labels import is_blank
 from lightning_clip.data.listing import (
     ROLES,
     Listing,
-    name_rows,
+    file_columns,
     own_name,
     refuse_repeats,
     with_keys,
@@ -22,8 +23,7 @@ from lightning_clip.data.listing import (
 from lightning_clip.data.locations import is_image
 from lightning_clip.data.shards import sidecars
 from lightning_clip.data.shards.sets import ShardSet, read_samples
-from lightning_clip.data.splits import SPLIT_NAMES
-from lightning_clip.data.tables import find_column, need_column, read_table
+from lightning_clip.data.tables import find_column, key_column, read_table
 from lightning_clip.errors import UserError, some
 
 
@@ -32,8 +32,9 @@ def read_shards(shards: ShardSet, metadata: Path | None, config: Config) -> List
     fields, data, source = samples.fields, config.data, metadata or shards.name
     rows = pd.Series(0, index=fields.index)
     own_splits = _own_splits(samples.table["shard"], fields)
+    unmatched: list[str] = []
     if metadata:
-        joined, rows = _join(samples.table["key"], metadata, data)
+        joined, rows, unmatched = _join(samples.table["key"], metadata, data)
         replaced = [own for name in joined if (own := find_column(fields.columns, name))]
         fields = pd.concat([fields.drop(columns=replaced), joined], axis=1)
     if pack := shards.pack():
@@ -43,16 +44,16 @@ def read_shards(shards: ShardSet, metadata: Path | None, config: Config) -> List
     table = with_roles(fields, data, source)
     table["split"] = _splits(table, own_splits, is_listed=rows > 0)
     table = table.assign(**samples.table.drop(columns="shard"), _row=rows)
-    listing = sidecars.describe(Listing(table, source), shards.folder)
+    listing = sidecars.describe(
+        Listing(table, source, left_out={"a row that matches no sample": unmatched}), shards.folder
+    )
     has_names = listing.classes or config.task.classes
-    if data.label_column == "cls" and has_names and _are_indices(table["label"]):
-        indices = table["label"].replace("", "-1").astype("int64")
-        return replace(listing, table=table.assign(label=indices))
+    if data.label_column == "cls" and has_names:
+        is_name = table["label"].isin(set(has_names) - {"-1"})
+        indices = table["label"].mask(is_blank(table["label"]) & ~is_name, "-1")
+        if indices.str.fullmatch(r"[0-9]{1,9}|-1").all():
+            return replace(listing, table=table.assign(label=indices.astype("int64")))
     return listing
-
-
-def _are_indices(labels: pd.Series) -> bool:
-    return bool(labels.str.fullmatch(r"[0-9]{0,9}|-1").all())
 
 
 def _columns_after_packing(
@@ -78,8 +79,7 @@ def _split_of(shard: Path) -> str:
     """The split that a shard's folder is named for, or else the one word in its own name."""
     if sidecars.is_split_folder(shard.parent):
         return shard.parent.name
-    words = set(re.findall("[a-z]+", shard.name.lower())) & set(SPLIT_NAMES)
-    return words.pop() if len(words) == 1 else ""
+    return split_in_name(shard.name)
 
 
 def _splits(table: pd.DataFrame, own: pd.Series, is_listed: pd.Series) -> pd.Series:
@@ -89,13 +89,18 @@ def _splits(table: pd.DataFrame, own: pd.Series, is_listed: pd.Series) -> pd.Ser
     return splits
 
 
-def _join(keys: pd.Series, path: Path, data: DataConfig) -> tuple[pd.DataFrame, pd.Series]:
-    """For each sample, its row of the table and that row's number; blank and 0 without one."""
-    table = read_table(path, data.file_column, "key")
-    name = data.file_column
-    if name == "file" and not find_column(table.columns, name):
-        name = find_column(table.columns, "key") or name
-    column = need_column(table, name, path, "Set data.file_column.")
+def _join(
+    keys: pd.Series, path: Path, data: DataConfig
+) -> tuple[pd.DataFrame, pd.Series, list[str]]:
+    """For each sample, its row of the table and that row's number; blank and 0 without one.
+
+    Then the keys of the rows that match no sample.
+    """
+    names = file_columns(data)
+    if data.file_column == "file":
+        names = ("file", "key", *names[1:])
+    table = read_table(path, *names)
+    column = key_column(table, names, path)
     rows = with_keys(table[[]], table[column], path)
     rows["sample"] = _positions(keys, rows["key"])
     matched = rows[rows["sample"] >= 0]
@@ -105,13 +110,15 @@ def _join(keys: pd.Series, path: Path, data: DataConfig) -> tuple[pd.DataFrame, 
             f"{path}: no {column!r} matches a sample. The table has {some(rows['key'], 2)}, and "
             f"the shards {some(keys, 2)}. Set data.file_column, and keep leading zeros."
         )
-    if len(unmatched := rows[rows["sample"] < 0]):
-        log.warning(f"{path}: {len(unmatched):,} rows match no sample: {name_rows(unmatched)}.")
     if len(matched) < len(keys):
         log.info(f"{path} has no row for {len(keys) - len(matched):,} of {len(keys):,} samples.")
     joined = table.drop(columns=column).loc[matched.index].set_axis(matched["sample"])
     numbers = matched.set_index("sample")["_row"]
-    return joined.reindex(keys.index, fill_value=""), numbers.reindex(keys.index, fill_value=0)
+    return (
+        joined.reindex(keys.index, fill_value=""),
+        numbers.reindex(keys.index, fill_value=0),
+        rows["key"][rows["sample"] < 0].tolist(),
+    )
 
 
 def _positions(keys: pd.Series, wanted: pd.Series) -> np.ndarray:

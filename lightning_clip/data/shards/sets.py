@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -13,6 +12,7 @@ from lightning_clip.data.remote.urls import is_url, public
 from lightning_clip.data.shards import sidecars
 from lightning_clip.data.shards.addresses import ADDRESS_COLUMNS
 from lightning_clip.data.shards.index import index_shard
+from lightning_clip.data.tables import as_cell
 from lightning_clip.errors import UserError, some
 
 
@@ -93,11 +93,4 @@ def _record(text: str, shard: str, key: str) -> dict[str, str]:
         record = json.loads(text or "{}")
     except (ValueError, RecursionError) as error:
         raise UserError(f"{shard}: the JSON of sample {key!r} is invalid ({error}).") from error
-    return {k: _text(v) for k, v in record.items()} if isinstance(record, dict) else {}
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value.strip()
-    is_null = value is None or value != value  # Python writes a missing number as NaN
-    return "" if is_null else json.dumps(value, ensure_ascii=False)
+    return {k: as_cell(v) for k, v in record.items()} if isinstance(record, dict) else {}

@@ -1,0 +1,106 @@
+"""Doubts about the names that were found in the data. Names that the task lists are trusted."""
+
+import re
+from collections import Counter
+from difflib import get_close_matches
+
+import numpy as np
+
+from lightning_clip.config.words import LETTER
+from lightning_clip.console import log
+from lightning_clip.data.listing import Listing, name_rows
+from lightning_clip.errors import UserError, some
+
+SURELY_SEVERAL = re.compile(
+    rf"""\S \s* [|;\t\n] \s* \S                 # wing|beak
+    | {LETTER}{{2}},{LETTER}{{2}}               # wing,beak
+    | ^ [\[{{(] \s* (["'\d].*|.*,.*)? [\]}})] $  # a list as Python or JSON writes it
+    """,
+    re.VERBOSE,
+)
+STORAGE = re.compile(
+    r"(batch|chunk|part|shard|fold|split|set|session|run|upload|export|folder|dir|disk)[-_ ]?\d+"
+    r"|(image|img|photo|picture|mask|label|annotation|thumbnail|thumb|file|output|result|run)s"
+    r"([-_ ]?\d+)?|image|img|data|dataset|raw|processed|resized|originals|backup|tmp|temp|output"
+    r"|jpegimages|segmentation\w*|ground[-_ ]?truth|unsorted|new folder( \(\d+\))?|untitled folder"
+    r"|\d{4}[-_]\d\d[-_]\d\d",
+    re.IGNORECASE,
+)
+HOW_TO_KEEP = "If these are the classes, list them in task.classes."
+MANY_IMAGES = 10
+
+
+def is_storage(name: str) -> bool:
+    """Whether a folder's name tells how images were stored, and not what they show."""
+    return bool(STORAGE.fullmatch(name))
+
+
+def refuse_several(values: list[str], listing: Listing, role: str, option: str) -> None:
+    if several := [value for value in values if SURELY_SEVERAL.search(value)] or _mixes(values):
+        rows = name_rows(listing.table[listing.table[role] == several[0]], 1)
+        raise UserError(
+            f"{listing.source}: {several[0]!r} in {rows} looks like a list of {role}s, and an "
+            f"image can have only one. Keep one in each cell, or list it as a name in {option}."
+        )
+
+
+def _mixes(values: list[str]) -> list[str]:
+    """Values that are made of other values. Not "tench, Tinca tinca", nor a lone "tiger cat"."""
+    whole = {value.casefold() for value in values}
+    by_comma = _in_parts(values, r"\s*,\s*")
+    uses = Counter(part for parts in by_comma.values() for part in parts)
+    uses.update(whole)
+    mixes = [value for value, parts in by_comma.items() if all(uses[part] > 1 for part in parts)]
+    by_sign = _in_parts(values, r"\s*[/&+]\s*| and ")
+    mixes += [value for value, parts in by_sign.items() if parts <= whole]
+    by_space = _in_parts(values, r"\s+")
+    spaced = [v for v, parts in by_space.items() if parts <= whole or "".join(parts).isdigit()]
+    return mixes + (spaced if len(spaced) > 1 and 4 * len(spaced) >= len(values) else [])
+
+
+def _in_parts(values: list[str], separator: str) -> dict[str, set[str]]:
+    parts = {value: set(re.split(separator, value.casefold())) for value in values}
+    return {value: own for value, own in parts.items() if len(own) > 1}
+
+
+def check_classes(names: list[str], labels: np.ndarray, listing: Listing) -> None:
+    """Refuse classes that make no sense as a whole, and name single ones that look like slips."""
+    if not names:
+        return
+    counts = np.bincount(labels[labels >= 0], minlength=len(names))
+    is_table, is_files = "_row" in listing.table, "_path" in listing.table
+    if is_files and not is_table:
+        _check_folders(names, listing)
+    if counts.sum() >= MANY_IMAGES and len(names) > 0.9 * counts.sum():
+        message = f"{listing.source}: nearly every image has a class of its own: {some(names)}."
+        if is_table:
+            raise UserError(f"{message} Check data.label_column. {HOW_TO_KEEP}")
+        log.warning(message)
+        return
+    is_rare = counts <= max(1, counts.max() // 100)
+    common = [name for name, rare in zip(names, is_rare, strict=True) if not rare]
+    doubts = []
+    for at in np.flatnonzero(is_rare)[:100] if counts.max() > 2 else []:
+        close = get_close_matches(names[at], common, n=1)
+        if close or counts[at] == 1:
+            rows = name_rows(listing.table[labels == at], 1)
+            doubts.append(f"{names[at]!r} in {rows}" + (f", perhaps {close[0]!r}" if close else ""))
+    if doubts:
+        log.warning(
+            f"{listing.source}: these classes have so few images that they may be slips: "
+            f"{'; '.join(doubts[:5])}{'; and more' if len(doubts) > 5 else ''}."
+        )
+
+
+def _check_folders(names: list[str], listing: Listing) -> None:
+    stores = list(filter(is_storage, names))
+    if stores == names:
+        raise UserError(
+            f"{listing.source}: the folders {some(names)} do not look like classes. Give a table "
+            f"as data.metadata, or set data.root to the folder of the classes. {HOW_TO_KEEP}"
+        )
+    if stores:
+        log.warning(
+            f"{listing.source}: the folder {some(stores)} is read as a class, and does not look "
+            "like one. If it is none, move it away."
+        )

@@ -51,6 +51,11 @@ def check_writable(folder: Path, option: str) -> None:
         raise UserError(f"{parent} is not a folder that may be written to. Set another {option}.")
 
 
+def would_be_lost(path: Path, option: str) -> UserError:
+    what = "is a link" if path.is_symlink() else "is not a file that we wrote, or was edited since"
+    return UserError(f"{path} {what}, and would be lost. Move it, or choose another {option}.")
+
+
 def is_our_output(path: Path) -> bool:
     """Whether a file or folder is a result or a cache of ours, and so no part of a dataset.
 

@@ -15,7 +15,7 @@ Part = Literal[
     "remote",
 ]
 PARTS: tuple[Part, ...] = get_args(Part)
-VERSIONS: dict[Part, int] = dict.fromkeys(PARTS, 1) | {"digests": 2}
+VERSIONS: dict[Part, int] = dict.fromkeys(PARTS, 1) | {"digests": 2, "remote": 2}
 """Raise a part's version when its format changes. Runs then build it anew."""
 
 PREFIX = "lightning_clip.v"  # tells our folders from a user's, should cache_dir hold both
@@ -26,4 +26,5 @@ def part_folder(cache_dir: Path, part: Part) -> Path:
 
 
 def all_versions(cache_dir: Path, part: Part) -> list[Path]:
-    return sorted((cache_dir / part).glob(f"{PREFIX}*"))
+    found = (cache_dir / part).glob(f"{PREFIX}*/")
+    return sorted(folder for folder in found if folder.name.removeprefix(PREFIX).isdigit())

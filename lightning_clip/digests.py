@@ -9,7 +9,10 @@ from typing import Any
 import xxhash
 
 from lightning_clip.cache_layout import part_folder
-from lightning_clip.files import replacing
+from lightning_clip.files import RECORDS, replacing
+
+SEAL = ".digest"
+LISTING = f"{RECORDS}.listing"
 
 
 def digest(data: bytes) -> str:
@@ -44,6 +47,10 @@ def digest_file(path: Path, cache_dir: Path) -> str:
     return found
 
 
+def note_beside(path: Path) -> Path:
+    return path.with_name(f".{digest_json(path.name)}.note")
+
+
 def write_note(note: Path, value: object) -> None:
     """Store a JSON value with a checksum."""
     with replacing(note) as temporary:
@@ -61,12 +68,30 @@ def read_note(note: Path) -> Any:
 
 def seal(shard: Path, cache_dir: Path) -> None:
     """Note the hash of a shard that was just written: tar has no checksum for content."""
-    with replacing(shard.with_suffix(".digest")) as temporary:
+    with replacing(shard.with_suffix(SEAL)) as temporary:
         temporary.write_text(digest_file(shard, cache_dir), "ascii")
 
 
 def is_intact(shard: Path, cache_dir: Path) -> bool:
     """Whether a shard is there, and as it was when sealed."""
     with suppress(FileNotFoundError):
-        return shard.with_suffix(".digest").read_bytes() == digest_file(shard, cache_dir).encode()
+        return shard.with_suffix(SEAL).read_bytes() == digest_file(shard, cache_dir).encode()
     return False
+
+
+def seal_folder(folder: Path) -> None:
+    """Note what a folder holds that was just made, so that a user's changes to it will show."""
+    write_note(folder / LISTING, _digest_listing(folder))
+
+
+def is_untouched(folder: Path) -> bool:
+    return (noted := read_note(folder / LISTING)) is not None and noted == _digest_listing(folder)
+
+
+def _digest_listing(folder: Path) -> str:
+    files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    found = {str(path.relative_to(folder)): path.lstat() for path in files}
+    found.pop(LISTING, None)
+    return digest_json(
+        {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
+    )

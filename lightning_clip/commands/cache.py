@@ -1,28 +1,68 @@
 """Show the cache's size, or clear it."""
 
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from tqdm import tqdm
 
-from lightning_clip.cache_layout import PARTS, all_versions
+from lightning_clip.cache_layout import PARTS, PREFIX, all_versions
 from lightning_clip.config.run import Config
-from lightning_clip.errors import UserError, suggest
+from lightning_clip.console import log
+from lightning_clip.digests import is_untouched, note_beside
+from lightning_clip.errors import UserError, some, suggest
+
+HASHED = re.compile(r"(\.|\d+-)?[0-9a-f]{32}(\.[a-z]+|\.tar\.gz)?")  # how we name what we cache
+UNFINISHED = (".partial", ".download")
 
 
 def run(config: Config, clear: list[str] | None) -> None:
     for part in clear or []:
         if part not in PARTS:
             raise UserError(f"The cache has no part {part!r}. {suggest(part, PARTS)}")
-    sizes = {}
+    sizes, kept = {}, []
     for part in PARTS:
         if clear is not None and part in (clear or PARTS):
             for folder in all_versions(config.cache_dir, part):
-                shutil.rmtree(folder)
+                kept += _clear(folder)
         sizes[str(part)] = sum(map(_size, all_versions(config.cache_dir, part)))
     print(config.cache_dir)
     for name, size in (sizes | {"total": sum(sizes.values())}).items():
         print(f"  {name:<11}{tqdm.format_sizeof(size, 'B'):>8}")
+    if kept:
+        log.warning(
+            "These may hold work of yours, so they are left for you to remove: %s.", some(kept)
+        )
+
+
+def _clear(folder: Path) -> list[Path]:
+    """Remove what we wrote in a folder, and return the rest."""
+    kept = []
+    for path in sorted(folder.iterdir(), key=lambda path: path.name.startswith(".")):  # notes last
+        if path.is_symlink():
+            kept.append(path)
+        elif not path.is_dir():
+            if HASHED.fullmatch(path.name) or note_beside(path).exists():
+                path.unlink()
+            else:
+                kept.append(path)
+        elif _is_wholly_ours(path):
+            shutil.rmtree(path)
+        elif folder.parent.name == "datasets":  # a dataset is of use only if it is whole
+            kept.append(path)
+        else:
+            kept += _clear(path)
+    with suppress(OSError):  # it is not empty, or is the user's link to another disk
+        folder.rmdir()
+    return kept
+
+
+def _is_wholly_ours(folder: Path) -> bool:
+    if not HASHED.fullmatch(folder.name):
+        return is_untouched(folder)
+    is_old_mirror = folder.parent.match(f"remote/{PREFIX}1")  # whose copies had no notes
+    return is_old_mirror or folder.suffix in UNFINISHED
 
 
 def _size(folder: Path) -> int:

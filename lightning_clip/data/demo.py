@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
+from lightning_clip.digests import seal_folder
 from lightning_clip.files import building
 
 SHAPES = ("circle", "triangle")
@@ -39,6 +40,7 @@ def draw_demo(cache_dir: Path) -> Path:
             _draw(shape, word, rng).save(temporary / rows[-1][0], quality=90)
         table = pd.DataFrame(rows, columns=["file", "label", "attribute", "split"])
         table.to_csv(temporary / "metadata.csv", index=False)
+        seal_folder(temporary)
     return folder
 
 

@@ -59,7 +59,10 @@ def _splits(folder: Path, suffix: str, images: pd.Index) -> pd.Series:
 CELEBA = KnownDataset(
     title="CelebA",
     layout="CelebA's list_attr_celeba.csv or .txt",
-    how_to_get="Pass an unpacked copy of CelebA with --data.root FOLDER.",
+    how_to_get="Pass any of these copies, unpacked, with --data.root FOLDER: Kaggle's "
+    "jessicali9530/celeba-dataset, the celeba folder that torchvision.datasets.CelebA downloads, "
+    "the authors' Anno/, Eval/ and Img/ from mmlab.ie.cuhk.edu.hk/projects/CelebA.html, or WILDS' "
+    "celebA_v1.0.",
     markers=("list_attr_celeba.csv", "list_attr_celeba.txt", "Anno/list_attr_celeba.txt"),
     read=read,
     columns={"label": "Blond_Hair", "attribute": "Male"},

@@ -46,8 +46,9 @@ def _regions(countries: pd.Series, path: Path) -> np.ndarray:
 FMOW = KnownDataset(
     title="FMoW",
     layout="WILDS' rgb_metadata.csv",
-    how_to_get="Pass WILDS' fmow_v1.1 with --data.root FOLDER, or download its 54 GB with "
-    f"--data.url {URL}",
+    how_to_get="Pass any copy of WILDS' fmow_v1.1 (rgb_metadata.csv, country_code_mapping.csv and "
+    "images/) with --data.root FOLDER, or the path or URL of its 54 GB archive with --data.url. "
+    f"The official one is at {URL}",
     markers=("rgb_metadata.csv",),
     read=read,
     columns={"label": "category"},

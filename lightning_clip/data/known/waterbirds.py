@@ -7,6 +7,7 @@ from lightning_clip.data.listing import Listing, own_name, under, with_keys
 from lightning_clip.data.tables import read_table
 
 URL = "https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz"
+SECOND_URL = URL.replace("nlp.stanford.edu/", "downloads.cs.stanford.edu/nlp/")
 
 
 def read(marker: Path, path: Path) -> Listing:

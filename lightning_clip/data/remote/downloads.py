@@ -1,56 +1,99 @@
 """Downloading a known dataset's archive into the cache, once."""
 
+import errno
+import os
 import shutil
 import tarfile
 import zlib
+from lzma import LZMAError
 from pathlib import Path
 
 from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log, progress
 from lightning_clip.data.folders import is_file
-from lightning_clip.data.known import DATASETS
+from lightning_clip.data.known import DATASETS, waterbirds
 from lightning_clip.data.known.base import KnownDataset
 from lightning_clip.data.listing import name_rows
-from lightning_clip.data.remote.transfer import fetch
+from lightning_clip.data.remote.transfer import DISK_FAULTS, DiskError, fetch
 from lightning_clip.data.remote.urls import public
+from lightning_clip.digests import digest_json, seal_folder
 from lightning_clip.errors import UserError
-from lightning_clip.files import building
+
+SECOND_SOURCES = {waterbirds.URL: waterbirds.SECOND_URL}
 
 
 def download(name: str, url: str | None, cache_dir: Path) -> Path:
-    """The dataset's folder, which exists only once it is complete and checked."""
+    """The dataset's folder, which exists only once it is complete and checked.
+
+    The caller holds the dataset's lock.
+    """
     dataset, folder = DATASETS[name], part_folder(cache_dir, "datasets") / name
     if folder.is_dir():
         return folder
     url = url or dataset.url
     if url is None:
         raise UserError(f"{dataset.title} is not downloaded for you. {dataset.how_to_get}")
-    archive = folder.with_name(f"{name}.tar.gz")
-    log.info(f"Downloading {dataset.title} from {public(url)} into {folder}")
+    workplace = folder.with_name(f"{digest_json(name)}.download")
+    sources = [url, SECOND_SOURCES[url]] if url in SECOND_SOURCES else [url]
+    archives = {source: workplace / f"{digest_json(public(source))}.tar.gz" for source in sources}
+    kept = [source for source in sources if archives[source].exists()]
+    faults = {}
+    for source in kept + sources:  # a kept archive that proves bad is fetched anew
+        try:
+            if not archives[source].exists():
+                log.info(f"Downloading {dataset.title} from {public(source)} into {folder}")
+                fetch(source, archives[source])
+            _unpack(dataset, archives[source], folder, public(source))
+        except DiskError:
+            raise
+        except UserError as error:
+            faults[source] = str(error)
+        else:
+            shutil.rmtree(workplace)
+            return folder
+    others = "".join(f" {public(source)} failed too." for source in sources[1:])
+    raise UserError(f"{faults[url]}{others} {dataset.how_to_get}")
+
+
+def _unpack(dataset: KnownDataset, archive: Path, folder: Path, source: str) -> None:
+    """The archive is removed only if it is itself at fault."""
+    unpacked = archive.with_name("unpacked")
+    shutil.rmtree(unpacked, ignore_errors=True)  # a killed run's
     try:
-        fetch(url, archive)
-        with building(folder) as unpacked:
-            _extract(archive, unpacked, public(url))
-            _check(dataset, unpacked, public(url))
-    except UserError as error:
-        raise UserError(f"{error} {dataset.how_to_get}") from None
+        _extract(archive, unpacked, source)
+        _check(dataset, unpacked, source)
+        seal_folder(unpacked)
+        unpacked.rename(folder)
+    except UserError:
+        archive.unlink()
+        raise
+    except OSError as error:
+        raise DiskError(
+            f"Cannot unpack {archive}: {error.strerror}. The download is kept: make room on that "
+            "disk, and run the command again."
+        ) from error
     finally:
-        archive.unlink(missing_ok=True)
-    return folder
+        shutil.rmtree(unpacked, ignore_errors=True)
 
 
 def _extract(archive: Path, folder: Path, source: str) -> None:
     """Plain files alone, so that no link can lead out. Debian 12's tarfile has no filter for it."""
+    folder.mkdir()
     room, inside = shutil.disk_usage(folder).free, folder.resolve()
     try:
-        with tarfile.open(archive, "r|*") as tar:
+        with tarfile.open(archive) as tar:
             for member in progress("Unpacking", None, "file", iterable=tar, delay=1):
                 if (room := room - member.size) < 0:
-                    raise UserError(f"{source} does not fit on the disk of {folder.parent}.")
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 if member.isreg():
                     _save(tar, member, inside)
-    except (tarfile.TarError, zlib.error, EOFError, OSError, KeyError) as error:
-        raise UserError(f"{source} cannot be unpacked: {error}.") from error
+            while tar.fileobj.read(2**20):  # gzip's checksum is at its very end
+                pass
+    except (tarfile.TarError, zlib.error, LZMAError, EOFError, OSError, KeyError) as error:
+        if isinstance(error, OSError) and error.errno in DISK_FAULTS:
+            raise
+        cause = str(error).partition(":\n")[0]
+        raise UserError(f"{source} cannot be unpacked: {cause}.") from error
 
 
 def _save(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:

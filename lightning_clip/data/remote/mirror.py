@@ -1,14 +1,15 @@
 """Local copies of remote shards, kept current while the server answers and usable when not.
 
 Copies lie in a tree like the server's, so that they are read like any local folder. Each has a
-record of its version, and each location a record of the shards it stood for.
+note of its version and hash, and each location a note of the files that it stood for.
 """
 
-import json
 import posixpath
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+
+from filelock import FileLock
 
 from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
@@ -17,14 +18,14 @@ from lightning_clip.data.remote.transfer import (
     RefusedError,
     UnreachableError,
     fetch,
+    forget,
     matches,
     version,
 )
 from lightning_clip.data.remote.urls import is_http, public, split_url
 from lightning_clip.data.shards import sidecars
-from lightning_clip.digests import digest_json
+from lightning_clip.digests import digest_file, digest_json, note_beside, read_note, write_note
 from lightning_clip.errors import UserError
-from lightning_clip.files import replacing
 
 
 class Mirror:
@@ -33,13 +34,16 @@ class Mirror:
         self.url, mark, query = location.partition("?") if is_http(location) else (location, "", "")
         self.query = mark + query
         self.home = part_folder(cache_dir, "remote")
+        self.cache_dir = cache_dir
+        self.updated: list[Path] = []
+        forget(location)
 
     def file(self) -> Path:
         """The copy of the one file that the location names."""
         try:
             return self._update(self.url)
         except UnreachableError:
-            if not self._path(self.url).is_file():
+            if not self._intact(self._path(self.url)):
                 raise
             self._note_offline()
             return self._path(self.url)
@@ -47,16 +51,20 @@ class Mirror:
     def shards(self) -> tuple[Path, list[Path]]:
         """The copy of the folder at which the location starts, and of the shards it names."""
         base = self._base()
-        record = self._record("shards", self.url)
+        note = self.home / f"{digest_json(public(self.url))}.note"
         try:
             paths = [self._update(url) for url in self._shard_urls(base)]
         except UnreachableError:
-            paths = [self.home / name for name in _load(record) or []]
-            if not (paths and all(path.is_file() for path in paths)):
+            paths, every = ([self.home / n for n in names] for names in read_note(note) or [[], []])
+            if not (paths and all(map(self._intact, every))):
                 raise
             self._note_offline()
         else:
-            _save(record, [path.relative_to(self.home).as_posix() for path in paths])
+            names = [
+                [p.relative_to(self.home).as_posix() for p in of] for of in (paths, self.updated)
+            ]
+            if names != read_note(note):
+                write_note(note, names)
         return self._path(base), paths
 
     def _base(self) -> str:
@@ -96,16 +104,23 @@ class Mirror:
         return [url for url in matches(pattern) if is_shard(url)]
 
     def _update(self, url: str) -> Path:
-        path, record = self._path(url), self._record("version", url)
-        current = version(url + self.query)
-        if path.is_file() and current and _load(record) == [current, path.stat().st_size]:
-            return path
-        try:
-            fetch(url + self.query, path)
-        except UnreachableError as error:  # the old copy is known to be out of date
-            raise UserError(str(error)) from None
-        _save(record, [current, path.stat().st_size])
+        path, current = self._path(url), version(url + self.query)
+        if not (current and self._intact(path).get("version") == current):
+            with FileLock(self.cache_dir / "locks" / f"{digest_json(path)}.lock"):
+                try:
+                    fetch(url + self.query, path)
+                except UnreachableError as error:  # the old copy is known to be out of date
+                    raise UserError(str(error)) from None
+                found = digest_file(path, self.cache_dir)
+                write_note(note_beside(path), {"version": current, "digest": found})
+        self.updated.append(path)
         return path
+
+    def _intact(self, path: Path) -> dict[str, Any]:
+        """The copy's note. It is empty if either is missing or damaged."""
+        note = read_note(note_beside(path))
+        is_intact = note and path.is_file() and note["digest"] == digest_file(path, self.cache_dir)
+        return note if is_intact else {}
 
     def _update_optional(self, url: str) -> None:
         try:
@@ -118,21 +133,5 @@ class Mirror:
         inside = posixpath.normpath(f"/{parts.path}").lstrip("/")  # ".." cannot climb out
         return self.home / digest_json([parts.scheme, parts.netloc]) / quote(inside, safe="/%= ")
 
-    def _record(self, kind: str, url: str) -> Path:
-        return self.home / "records" / f"{digest_json([kind, public(url)])}.json"
-
     def _note_offline(self) -> None:
         log.warning(f"{public(self.location)} does not answer, so its last copy is used.")
-
-
-def _load(record: Path) -> Any:
-    try:
-        return json.loads(record.read_bytes())
-    except (OSError, ValueError):
-        return None
-
-
-def _save(record: Path, value: Any) -> None:
-    if _load(record) != value:
-        with replacing(record) as temporary:
-            temporary.write_text(json.dumps(value))

@@ -14,9 +14,8 @@ from lightning_clip.data.images import UnreadableImageError
 from lightning_clip.data.shards.addresses import ADDRESS_COLUMNS
 from lightning_clip.data.shards.index import INDEX, index_shard
 from lightning_clip.data.shards.write import Sample, image_member, write_shards
-from lightning_clip.digests import digest_file, digest_json, stamp
+from lightning_clip.digests import SEAL, digest_json, is_intact, seal, stamp
 from lightning_clip.errors import UserError
-from lightning_clip.files import replacing
 
 
 def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.DataFrame:
@@ -71,20 +70,13 @@ def _addresses_in(shards: list[Path], cache_dir: Path) -> pd.DataFrame:
     """Addresses by key. A damaged shard is removed, to be rebuilt."""
     indexes = [INDEX.empty_table().to_pandas().assign(_shard="")]
     for shard in shards:
+        if not shard.with_suffix(SEAL).exists():  # it is new, or the run that packed it was killed
+            seal(shard, cache_dir)
         try:
-            _check_unchanged(shard, cache_dir)
+            if not is_intact(shard, cache_dir):
+                raise UserError(f"{shard} has changed.")
             indexes.append(index_shard(shard, cache_dir))
         except UserError:
             log.warning("%s: this cached shard is damaged, so its images are packed again.", shard)
             shard.unlink()
     return pd.concat(indexes).set_index("key")[ADDRESS_COLUMNS]
-
-
-def _check_unchanged(shard: Path, cache_dir: Path) -> None:
-    """tar has no checksum for content, so a damaged copy would pass for the user's image."""
-    found, note = digest_file(shard, cache_dir).encode(), shard.with_suffix(".digest")
-    if not note.exists():
-        with replacing(note) as temporary:
-            temporary.write_bytes(found)
-    elif note.read_bytes() != found:
-        raise UserError(f"{shard} has changed.")

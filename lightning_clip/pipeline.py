@@ -5,7 +5,7 @@ cache and prompts -> method.fit(train, val) -> method.score(test) -> accuracies 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_clip.analysis.audit import check_audit
@@ -22,8 +22,9 @@ from lightning_clip.methods.base import Method
 from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.classifier import score
 from lightning_clip.models.text import check_lengths
-from lightning_clip.outputs import check_output_dir, save_run
+from lightning_clip.outputs import check_output, saving
 from lightning_clip.report import tracking
+from lightning_clip.report.predict.files import write_config, write_results
 from lightning_clip.report.predict.tracking import log_run
 
 
@@ -39,7 +40,8 @@ def predict(config: Config) -> Results | None:
     split = config.data.evaluate
     methods = {name: make_method(name, config.settings.get(name, {})) for name in config.methods}
     refuse_leaks(methods.values(), split)
-    check_output_dir(config.output_dir)
+    parts = ["results", *(f"classifiers/{name}" for name in methods)]
+    check_output(config, parts)
     tracking.check(config)
 
     data = encode(config, list(methods.values()), [split])
@@ -55,7 +57,12 @@ def predict(config: Config) -> Results | None:
     run = Run(_resolved(config, data, methods), data, methods, scores)
     metrics = evaluate(run)
     classifiers = {name: Classifier.of(run, name) for name in methods}
-    save_run(run, metrics, classifiers)
+    with saving(run.config, parts, data) as (placed, staged):
+        run = replace(run, config=placed)
+        write_config(placed, staged)
+        write_results(run, metrics, staged)
+        for name, classifier in classifiers.items():
+            classifier.save(staged / "classifiers" / name)
     log_run(run, metrics)
     return Results(run, metrics, classifiers)
 
@@ -85,4 +92,6 @@ def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Conf
         "settings": config.settings | {name: method.settings() for name, method in methods.items()},
         "trainer": config.trainer.model_copy(update={"precision": data.precision}),
     }
+    if data.captions is not None and config.trainer.precision == "auto":  # BLIP ran in float32
+        changes["blip"] = config.blip.model_copy(update={"precision": "32-true"})
     return config.model_copy(update=changes)

@@ -13,10 +13,13 @@ import pandas as pd
 import yaml
 
 from lightning_clip.analysis.schema import FORMAT_VERSION, labels_used, pool_used
+from lightning_clip.config.load import merge
+from lightning_clip.config.run import Config
 from lightning_clip.console import log
 from lightning_clip.data.locations import is_shard
 from lightning_clip.data.remote.urls import is_url
 from lightning_clip.errors import UserError
+from lightning_clip.files import EARLIER
 
 FIGURES = ("worst_group", "mean", "gap", "train_weighted_mean", "mean_of_groups")
 NO_EFFECT = ("batch_size", "num_workers")  # options of `data` that change no result
@@ -72,22 +75,23 @@ def _run_folders(paths: Iterable[Path]) -> list[Path]:
 
 
 def _metrics_under(folder: Path) -> list[Path]:
-    """Without hidden folders, where a run that was killed may have left half of its files."""
+    """Without the runs that were set aside, nor hidden folders, which hold unfinished ones."""
     names = glob.glob("**/metrics.json", root_dir=folder, recursive=True)  # noqa: PTH207
-    return [folder / name for name in sorted(names)]
+    return [folder / name for name in sorted(names) if EARLIER not in Path(name).parts]
 
 
 def _read(folder: Path) -> list[Result]:
     try:
         metrics = json.loads((folder / "metrics.json").read_bytes())
         config = yaml.safe_load((folder / "config.yaml").read_bytes())
+        config = merge(Config().model_dump(mode="json"), config)  # an older run lacks newer options
         if metrics["format_version"] != FORMAT_VERSION:
             raise ValueError(f"its format is {metrics['format_version']}, not {FORMAT_VERSION}")
         if not metrics["samples"]["scored"]:
             log.warning("%s is left out: it has no labelled images.", folder)
             return []
         return list(_results(folder, metrics, config))
-    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise UserError(
             f"{folder} is not a whole run: {cause}. Run predict again, or leave the folder out."

@@ -16,14 +16,13 @@ from lightning_clip.analysis.coverage.terms import task_terms
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import load_dataset
 from lightning_clip.errors import UserError
-from lightning_clip.files import check_writable
+from lightning_clip.outputs import check_output, saving
 from lightning_clip.report.coverage.files import write_coverage
 from lightning_clip.report.coverage.terminal import print_coverage
 
 
 def run(config: Config) -> None:
-    folder = config.output_dir / "coverage"
-    check_writable(folder, "output_dir")
+    check_output(config, ["coverage"])
     task = config.task if config.task.classes else load_dataset(config).task
     terms = task_terms(task, config.coverage)
     measures = list(_measures(config, list(terms.kinds)))
@@ -34,8 +33,9 @@ def run(config: Config) -> None:
         )
     table = coverage_table(terms, measures)
     rare = rare_classes(terms, measures, config.coverage.rarer_by)
-    write_coverage(table, measures, rare, folder)
-    print_coverage(table, measures, rare, folder)
+    with saving(config.model_copy(update={"task": task}), ["coverage"]) as (config, staged):
+        write_coverage(table, measures, rare, staged / "coverage")
+    print_coverage(table, measures, rare, config.output_dir / "coverage")
 
 
 def _measures(config: Config, terms: list[str]) -> Iterator[Measure]:

@@ -5,7 +5,7 @@ from lightning_clip.analysis.sweep import sweep
 from lightning_clip.config.method_settings import method_class
 from lightning_clip.config.run import Config
 from lightning_clip.data.prepare import refuse_leaks
-from lightning_clip.files import check_writable
+from lightning_clip.outputs import check_output, saving
 from lightning_clip.report import tracking
 from lightning_clip.report.sweep.files import write_sweep
 from lightning_clip.report.sweep.terminal import print_sweep
@@ -17,14 +17,15 @@ def run(config: Config) -> None:
     points = options.points(config.settings.get(options.method, {}))
     methods = [method_class(options.method)(**settings) for settings in points]
     refuse_leaks(methods, "test")  # val is held out in folds, so a pool may hold it
-    folder = config.output_dir / "sweep"
-    check_writable(folder, "output_dir")
+    check_output(config, ["sweep"])
     tracking.check(config)
     test = config.data.evaluate == "test"
     data = pipeline.encode(config, methods, ["val", "test"] if test else ["val"])
     if data is None:
         return
     result = sweep(data, options.method, methods, list(options.grid), options.folds, test)
-    write_sweep(result, folder)
+    with saving(config, ["sweep"], data) as (config, staged):
+        write_sweep(result, staged / "sweep")
+    folder = config.output_dir / "sweep"
     log_sweep(result, config, folder)
     print_sweep(result, folder)

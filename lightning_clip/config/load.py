@@ -52,11 +52,8 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def load_config(source: str | Path | None = None, overrides: Options | None = None) -> Config:
     """`source` is a path or the name of a shipped config. `overrides` are nested like the file."""
-    options: Options = {}
-    if source is not None:
-        path = _find(str(source), Path.cwd())
-        options = {"output_dir": f"runs/{path.stem}"} | _read(path)
-    options = merge(options, overrides or {})
+    path = None if source is None else _find(str(source), Path.cwd())
+    options = merge(_read(path) if path else {}, overrides or {})
     try:
         config = Config.model_validate(options)
     except ValidationError as error:
@@ -65,7 +62,7 @@ def load_config(source: str | Path | None = None, overrides: Options | None = No
         checked_settings(name, config.settings.get(name, {}))
     for option in ("root", "metadata"):
         _check_exists(f"data.{option}", getattr(config.data, option))
-    return config
+    return config.read_from(path) if path else config
 
 
 def dump_config(config: Config) -> str:

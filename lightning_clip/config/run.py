@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from platformdirs import user_cache_path
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -52,7 +52,7 @@ class Config(Section):
     settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Settings for each method, as in --settings.dat.k 5."""
     output_dir: LocalPath = Field(default=Path("runs/run"), validate_default=True)
-    """Where results go. By default, runs/<name of the config>, or runs/run without one."""
+    """Where results go. By default runs/<the config's name> or runs/run, unless that is taken."""
     cache_dir: LocalPath = Field(default_factory=default_cache_dir, validate_default=True)
     """For downloads, shards and embeddings. By default LIGHTNING_CLIP_CACHE, or the usual place."""
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -64,3 +64,18 @@ class Config(Section):
     diagnose: DiagnoseConfig = Field(default_factory=DiagnoseConfig)
     sweep: SweepConfig = Field(default_factory=SweepConfig)
     coverage: CoverageConfig = Field(default_factory=CoverageConfig)
+    _file: Path | None = None
+
+    @property
+    def file(self) -> Path | None:
+        """The file that it was read from."""
+        return self._file
+
+    def read_from(self, file: Path) -> Self:
+        """A copy whose default output_dir is named after the file, and still counts as unset."""
+        options = dict(self)
+        if "output_dir" not in self.model_fields_set:
+            options["output_dir"] = Path("runs", file.stem).resolve()
+        config = self.model_construct(self.model_fields_set, **options)
+        config._file = file
+        return config

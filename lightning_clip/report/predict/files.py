@@ -4,11 +4,19 @@ import json
 from pathlib import Path
 
 from lightning_clip.analysis.schema import Json
+from lightning_clip.config.load import dump_config
+from lightning_clip.config.run import Config
 from lightning_clip.encoded import Run
+from lightning_clip.files import CONFIG_HEADER
 from lightning_clip.report.predict.page import render
 from lightning_clip.report.predict.predictions import write_predictions
 
 RESULTS = ("metrics.json", "predictions.parquet", "report.html")
+
+
+def write_config(config: Config, folder: Path) -> None:
+    text = f"{CONFIG_HEADER} Pass it to --config to repeat the run.\n{dump_config(config)}"
+    (folder / "config.yaml").write_text(text, "utf-8")
 
 
 def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False) -> None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from lightning_clip.errors import UserError
-from lightning_clip.importing import import_quickly
 
 __version__ = "0.2.0"
 
@@ -27,6 +26,8 @@ __all__ = ["UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
+    from lightning_clip.importing import import_quickly
+
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_quickly(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,7 +1,7 @@
 """The Python API. Keyword options are those of a config file, nested in the same way."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,38 +16,32 @@ from lightning_clip import inference, pipeline
 from lightning_clip.classifier import Classifier
 from lightning_clip.config.load import load_config
 from lightning_clip.config.method_settings import make_method, method_name
-from lightning_clip.console import quiet_lightning
 from lightning_clip.data.arrays import dataset_of
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
+from lightning_clip.guest import as_guest
 from lightning_clip.methods.base import Queries
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models.backbones.base import load_backbone
+from lightning_clip.models.classifier import checked_scores
 from lightning_clip.models.text import TextEmbedder
+
+BATCH_SIZE = 2048  # rows of the caller's embeddings that are converted and scored at a time
 
 Images = str | Path | Sequence[str | Path]
 """Image files, folders, patterns or shards."""
 
-
-@contextmanager
-def _as_guest() -> Iterator[None]:
-    """Our Trainers must not print their notes, nor end the caller's process at Ctrl-C."""
-    try:
-        with quiet_lightning():
-            yield
-    except SystemExit as stop:
-        if isinstance(stop.__context__, KeyboardInterrupt):
-            raise stop.__context__ from None
-        raise
+Rows = Tensor | np.ndarray
+"""The caller's embeddings [N, D] where they lie, of any type and length."""
 
 
-@_as_guest()
+@as_guest()
 def predict(config: str | Path | None = None, **options: Any) -> pipeline.Results | None:
-    """Run the main job and save its results. In a job of several ranks, the others get None."""
+    """Run the main job and save its results. Under torchrun or srun, only rank 0 gets them."""
     return pipeline.predict(load_config(config, options))
 
 
-@_as_guest()
+@as_guest()
 def classify(
     classifier: Classifier | str | Path, images: Images, **options: Any
 ) -> pd.DataFrame | None:
@@ -57,13 +51,14 @@ def classify(
     )
 
 
-@_as_guest()
+@as_guest()
 def embed(images: Images, **options: Any) -> tuple[list[str], Tensor] | None:
     """The images' keys and their unit embeddings [N, D]."""
     data = inference.encode_images(load_config(None, options), _listed(images))
     return None if data is None else (data.table["key"].tolist(), data.embeddings)
 
 
+@as_guest()
 def fit(
     method: str,
     embeddings: ArrayLike,
@@ -84,26 +79,33 @@ def fit(
     if "captions" in fitted.uses:
         raise UserError(f"{method} captions images, so it cannot fit on embeddings. Use predict.")
     backbone = load_backbone(settings.model, settings.cache_dir)
-    embedder = TextEmbedder(backbone, settings.cache_dir)
-    unit_rows = _unit_rows(embeddings, width=embedder(["a photo"]).shape[1])
+    width = TextEmbedder(backbone, settings.cache_dir)(["a photo"]).shape[1]
+    rows = _as_rows(embeddings, width)
     columns = {"label": labels, "attribute": attributes, "split": splits, "unit": units}
-    dataset = dataset_of(len(unit_rows), columns, settings.task)
+    dataset = dataset_of(len(rows), columns, settings.task)
     fitted.check(dataset.task)
-    prompts = Prompts(dataset.task, embedder)
-    data = Encoded(dataset.table, unit_rows, prompts, dataset.train_counts, seed=settings.seed)
-    fitted.fit(prompts, data.pool(fitted))
+    prompts = Prompts(dataset.task, TextEmbedder(backbone, settings.cache_dir, task=dataset.task))
+    left_out = torch.empty(len(rows), 0)  # so that the pool's are the only copy of the embeddings
+    data = Encoded(dataset.table, left_out, prompts, dataset.train_counts, seed=settings.seed)
+    pooled = _unit_rows(rows, data.rows(fitted.pool))
+    fitted.fit(prompts, replace(data.pool(fitted), embeddings=pooled))
     resolved = settings.model_copy(update={"task": dataset.task})
-    return Classifier(fitted, resolved, backbone.identity, unit_rows.shape[1])
+    return Classifier(fitted, resolved, backbone.identity, width)
 
 
+@as_guest()
 def classify_embeddings(classifier: Classifier | str | Path, embeddings: ArrayLike) -> pd.DataFrame:
     """`prediction` and scores for each row of embeddings [N, D] from the classifier's model."""
     classifier = _loaded(classifier)
     if needs := classifier.method.uses & {"test attribute", "test captions"}:
         name = method_name(classifier.method)
         raise UserError(f"{name} needs the {min(needs)} as well as embeddings. Use another method.")
-    queries = Queries(_unit_rows(embeddings, classifier.width))
-    return inference.as_table(classifier.method.score(queries), classifier.classes)
+    rows = _as_rows(embeddings, classifier.width)
+    scores = torch.empty(len(rows), len(classifier.classes))
+    with torch.no_grad():
+        for start, batch in _unit_batches(rows):
+            scores[start : start + len(batch)] = checked_scores(classifier.method, Queries(batch))
+    return inference.as_table(scores, classifier.classes)
 
 
 def _loaded(classifier: Classifier | str | Path) -> Classifier:
@@ -114,12 +116,30 @@ def _listed(images: Images) -> list[str]:
     return [str(images)] if isinstance(images, str | Path) else [str(image) for image in images]
 
 
-def _unit_rows(embeddings: ArrayLike, width: int) -> Tensor:
-    rows = embeddings if isinstance(embeddings, Tensor) else torch.from_numpy(np.array(embeddings))
-    rows = rows.detach().to("cpu", torch.float32)
+def _as_rows(embeddings: ArrayLike, width: int) -> Rows:
+    rows = embeddings.detach() if isinstance(embeddings, Tensor) else np.asarray(embeddings)
     if rows.ndim != 2 or rows.shape[1] != width:
         raise UserError(f"The model's embeddings are [N, {width}], and these are {[*rows.shape]}.")
-    lengths = rows.norm(dim=1)
-    if len(broken := (~(lengths.isfinite() & (lengths > 0))).nonzero()):
-        raise UserError(f"Row {int(broken[0])} of the embeddings is zero, NaN or infinite.")
-    return normalize(rows, dim=1)
+    return rows
+
+
+def _unit_batches(rows: Rows) -> Iterator[tuple[int, Tensor]]:
+    """Each batch's first row number, and its float32 unit rows."""
+    for start in range(0, len(rows), BATCH_SIZE):
+        part = rows[start : start + BATCH_SIZE]
+        batch = part if isinstance(part, Tensor) else torch.from_numpy(part.astype(np.float32))
+        batch = batch.to("cpu", torch.float32).contiguous()
+        lengths = batch.norm(dim=1)
+        if len(broken := (~(lengths.isfinite() & (lengths > 0))).nonzero()):
+            row = start + int(broken[0])
+            raise UserError(f"Row {row} of the embeddings is zero, NaN or infinite.")
+        yield start, normalize(batch, dim=1)
+
+
+def _unit_rows(rows: Rows, chosen: Tensor) -> Tensor:
+    """The `chosen` rows, whose numbers ascend. All rows are checked."""
+    kept = torch.empty(len(chosen), rows.shape[1])
+    for start, batch in _unit_batches(rows):
+        first, last = torch.searchsorted(chosen, torch.tensor([start, start + len(batch)]))
+        kept[first:last] = batch[chosen[first:last] - start]
+    return kept

@@ -6,14 +6,14 @@ import logging
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from importlib import import_module
 from typing import NoReturn
 
 from lightning_clip.arguments import COMMANDS, parse
-from lightning_clip.console import log, quiet_lightning
+from lightning_clip.console import log, passing_interrupts, quiet_libraries, quiet_lightning
+from lightning_clip.devices.launchers import launched_place
 from lightning_clip.errors import UserError
 from lightning_clip.importing import import_quickly, keep_imports
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
         run = _import_command(command)
-        with nullcontext() if os.environ.get(DEBUG) else quiet_lightning():
+        with nullcontext() if os.environ.get(DEBUG) else quiet_lightning(), passing_interrupts():
             run(**arguments)
     except Exception as error:
         is_expected = isinstance(error, UserError | OSError) or _is_out_of_memory(error)
@@ -47,10 +47,7 @@ def _set_up_terminal() -> None:
     log.propagate = False
     log.setLevel(logging.ERROR if _rank() else logging.INFO)
     if not os.environ.get(DEBUG):
-        warnings.simplefilter("ignore")
-        logging.getLogger().setLevel(logging.ERROR)
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        quiet_libraries()
 
 
 def _import_command(command: str) -> Callable[..., None]:
@@ -85,5 +82,4 @@ def _fail(error: Exception) -> NoReturn:
 
 
 def _rank() -> int:
-    found = (os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
-    return next((int(rank) for rank in found if rank and rank.isdigit()), 0)
+    return place.rank if (place := launched_place()) else 0

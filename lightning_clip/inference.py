@@ -61,7 +61,8 @@ def encode_images(
         table = load_unlabelled(list(images), config.cache_dir)
         table = with_addresses(table, source, config.cache_dir)
     table = table.assign(label=UNKNOWN, attribute=UNKNOWN, split=SPLIT, unit=table.index)
-    backbone = load_backbone(config.model, config.cache_dir)
+    fitted_on = classifier.backbone if classifier else None
+    backbone = load_backbone(config.model, config.cache_dir, fitted_on)
     if classifier:
         classifier.check_backbone(backbone.identity)
     captioned = [SPLIT] if classifier and "test captions" in classifier.method.uses else []
@@ -72,6 +73,7 @@ def encode_images(
 
 def as_table(scores: Tensor, classes: list[str]) -> pd.DataFrame:
     """`prediction`, and `score:CLASS` for each class."""
-    table = pd.DataFrame(scores.numpy(), columns=[f"score:{name}" for name in classes])
+    columns = [f"score:{name}" for name in classes]
+    table = pd.DataFrame(scores.numpy(), columns=columns, copy=False)
     table.insert(0, "prediction", pd.array(classes, dtype="str")[scores.argmax(1).numpy()])
     return table

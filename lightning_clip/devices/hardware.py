@@ -1,8 +1,6 @@
 """Choices that depend on the machine."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -34,18 +32,29 @@ def precision(config: TrainerConfig, tolerates_bf16: bool = True) -> Precision:
     return "bf16-true" if tolerates_bf16 and _has_native_bf16(config) else "32-true"
 
 
-@contextmanager
-def exact_convolutions(device: torch.device) -> Iterator[None]:
-    """By default cuDNN rounds float32 inputs to TF32's 10 bits."""
-    if device.type != "cuda":
-        yield
-        return
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
+def devices(config: TrainerConfig) -> list[torch.device]:
+    """Those that the config asks for. A CPU counts once for each process."""
+    kind, asked = device_type(config), config.devices
+    if kind == "cpu":
+        if isinstance(asked, list):
+            raise UserError(f"trainer.devices is {asked}, but a CPU has no indices. Give a count.")
+        return [torch.device(kind)] * (1 if asked == "auto" else asked)
+    seen = range(torch.cuda.device_count() if kind == "cuda" else 1)
+    indices = seen if asked == "auto" else range(asked) if isinstance(asked, int) else asked
+    if not indices or len(set(indices) & set(seen)) < len(indices):
+        raise UserError(
+            f"trainer.devices is {asked}, but the GPUs that torch sees are {list(seen)}. "
+            "Ask for those, each once."
+        )
+    return [torch.device(kind, index) for index in indices]
+
+
+def launched_device(config: TrainerConfig, local_rank: int) -> torch.device:
+    """The device of one of a node's ranks. SLURM may have hidden all but its own from it."""
+    if not isinstance(config.devices, list):
+        config = config.model_copy(update={"devices": "auto"})
+    choices = devices(config)
+    return choices[local_rank % len(choices)]
 
 
 @cache

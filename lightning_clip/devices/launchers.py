@@ -1,57 +1,67 @@
-"""The shape of a job: from torchrun or SLURM if one of them started it, or from the config."""
+"""This process's place among those that torchrun or srun started. It needs no torch."""
 
 import os
+from dataclasses import dataclass
+from math import ceil
+from os import environ
 
-import torch
-from lightning.fabric.utilities.imports import _IS_INTERACTIVE
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
-
-from lightning_clip.config.run import TrainerConfig
-from lightning_clip.devices import hardware
-from lightning_clip.errors import UserError
-
-Devices = int | list[int]
-"""A count, or GPU indices."""
+SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here on: the batch script, and salloc's shell
 
 
-def find_launcher() -> ClusterEnvironment | None:
-    """torchrun or SLURM, if one of them started the ranks."""
-    if TorchElasticEnvironment.detect():
-        return TorchElasticEnvironment()
-    if SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1:
-        if "SLURM_NTASKS_PER_NODE" not in os.environ:
-            raise UserError("Ask SLURM for --ntasks-per-node, one task for each GPU, not --ntasks.")
-        return SLURMEnvironment(auto_requeue=False)
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    nodes: int = 1
+
+    @property
+    def per_node(self) -> int:
+        return ceil(self.size / self.nodes)
+
+
+def launched_place() -> Place | None:
+    """None for a plain process."""
+    if "TORCHELASTIC_RUN_ID" in environ:
+        nodes = _number("GROUP_WORLD_SIZE")
+        return Place(_number("RANK", 0), _number("WORLD_SIZE"), _number("LOCAL_RANK", 0), nodes)
+    if (tasks := _srun_tasks()) > 1:
+        nodes = _number("SLURM_STEP_NUM_NODES", _number("SLURM_NNODES"))
+        return Place(int(environ["SLURM_PROCID"]), tasks, _number("SLURM_LOCALID", 0), nodes)
     return None
 
 
-def job_shape(config: TrainerConfig) -> tuple[Devices, int]:
-    """Devices per node, and nodes."""
-    if (launcher := find_launcher()) is not None:
-        return _launched_shape(config, launcher)
-    nodes = config.num_nodes or 1
-    if config.devices != "auto":
-        return config.devices, nodes
-    if hardware.device_type(config) != "cuda" or _IS_INTERACTIVE:
-        return 1, nodes  # a notebook cannot be started again for each rank
-    return torch.cuda.device_count(), nodes
+def meeting_point() -> tuple[str, int]:
+    """The host and port of rank 0."""
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+    nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_NODELIST", "127.0.0.1")
+    step = 100 * _number("SLURM_JOB_ID", 0) + _number("SLURM_STEP_ID", 0)
+    host = environ.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(nodes)
+    return host, _number("MASTER_PORT", 15000 + step % 14983)  # a prime, so that all digits count
 
 
-def device_count(devices: Devices) -> int:
-    return len(devices) if isinstance(devices, list) else devices
+def own_cores() -> int:
+    """This process's share of the cores that its affinity and its container allow."""
+    from joblib import cpu_count
+
+    place = launched_place()
+    if place is None:
+        return cpu_count()
+    if "TORCHELASTIC_RUN_ID" in environ:
+        return max(cpu_count() // place.per_node, 1)
+    # SLURM may or may not have bound the task to its share already.
+    on_node = _number("SLURM_CPUS_ON_NODE", os.cpu_count() or 1)
+    return min(cpu_count(), _number("SLURM_CPUS_PER_TASK", max(on_node // place.per_node, 1)))
 
 
-def _launched_shape(config: TrainerConfig, launcher: ClusterEnvironment) -> tuple[Devices, int]:
-    variable = "SLURM_NNODES" if isinstance(launcher, SLURMEnvironment) else "GROUP_WORLD_SIZE"
-    nodes = config.num_nodes or int(os.environ.get(variable, 1))
-    devices = launcher.world_size() // nodes if config.devices == "auto" else config.devices
-    if device_count(devices) * nodes != launcher.world_size():
-        raise UserError(
-            f"The launcher started {launcher.world_size()} ranks, but trainer.devices and "
-            f"trainer.num_nodes ask for {device_count(devices)} x {nodes}. Leave both out."
-        )
-    return devices, nodes
+def _srun_tasks() -> int:
+    """sbatch and salloc set SLURM_NTASKS too, but only a step of srun starts that many."""
+    is_step = _number("SLURM_STEP_ID", SLURM_SPECIAL_STEPS) < SLURM_SPECIAL_STEPS
+    if not is_step or "SLURM_PTY_PORT" in environ:  # `srun --pty` gives one task a terminal
+        return 1
+    return _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS"))
+
+
+def _number(variable: str, default: int = 1) -> int:
+    return int(environ.get(variable) or default)

@@ -1,39 +1,34 @@
 """Running a model over images on every device of a job.
 
-Lightning runs the whole command on each rank. The ranks share only the cache: they fill it
-together, then all but rank 0 leave.
+torchrun and srun run the whole command once for each device. These ranks share only the cache: they
+fill it together, then all but rank 0 leave. A plain process with several devices has Lightning
+start ranks for each pass over the images, and these run nothing but that pass.
 """
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
-from itertools import chain
-from typing import Self
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import count
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from lightning import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 from torch import distributed
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_clip.cache import Cache
-from lightning_clip.config.run import Config, Precision
-from lightning_clip.console import progress
-from lightning_clip.data.datamodule import ShardDataModule
+from lightning_clip.config.run import Config, Precision, TrainerConfig
+from lightning_clip.data.datamodule import share
 from lightning_clip.data.shards.addresses import addresses
 from lightning_clip.devices import hardware
-from lightning_clip.devices.launchers import device_count, find_launcher, job_shape
-from lightning_clip.devices.trainers import quiet_trainer
-from lightning_clip.devices.writer import CacheWriter
+from lightning_clip.devices.launchers import Place, launched_place, meeting_point, own_cores
+from lightning_clip.devices.passes import PATIENCE, Pass
 from lightning_clip.errors import UserError
+from lightning_clip.guest import is_guest
 from lightning_clip.models.base import ImageModule
 
-FIRST_PASS = "LIGHTNING_CLIP_FIRST_PASS"  # tells the ranks that we start which passes are done
-PATIENCE = timedelta(days=7)  # a rank may wait out another's download or slower share
+_meetings = count()
 
 
 class Ranks:
@@ -42,28 +37,18 @@ class Ranks:
     def __init__(self, config: Config, tolerates_bf16: bool = True) -> None:
         self.config = config
         self.precision = hardware.precision(config.trainer, tolerates_bf16)
-        self.devices, self.num_nodes = job_shape(config.trainer)
-        self.job = self._trainer()
-        self.device = self.job.strategy.root_device
-        self.passes = 0
-        self.environ = os.environ.copy()
-
-    @property
-    def is_first(self) -> bool:
-        return self.job.node_rank == 0 and self.job.local_rank == 0
+        self.place, self.devices = _job_shape(config.trainer)
+        self.device = self.devices[0]
+        self.is_first = self.place.rank == 0
+        self._groups = ExitStack()
 
     def __enter__(self) -> Self:
+        if self.place.size > 1:
+            self._group = self._groups.enter_context(_process_group(self.place))
         return self
 
-    def __exit__(self, fault: type[BaseException] | None, *_: object) -> None:
-        launcher = self.job.strategy.launcher
-        if fault is not None:
-            for child in getattr(launcher, "procs", []):
-                child.kill()
-        elif self.job.world_size > 1 and distributed.is_initialized():
-            distributed.destroy_process_group()
-        for name in os.environ.keys() - self.environ.keys():  # so that a second run starts afresh
-            del os.environ[name]
+    def __exit__(self, *_: object) -> None:
+        self._groups.close()
 
     def fill(
         self,
@@ -73,77 +58,95 @@ class Ranks:
         description: str,
         precision: Precision | None = None,
     ) -> None:
-        """Run the model on the rows that any of the caches lacks. Unreadable ones stay missing."""
+        """Run the model on the rows that any of the caches lacks. Unreadable ones stay missing.
+
+        With several devices, `load` is pickled.
+        """
         rows = rows.drop_duplicates("_digest")
         missing = np.any([cache.missing(rows["_digest"].tolist()) for cache in caches], axis=0)
-        rows = rows[self._agree(missing)]
-        if rows.empty:
-            return
-        module, data = load(), self.config.data
-        _skip_weight_broadcast(module)
-        images = ShardDataModule(
-            addresses(rows), module.preprocess, module.resolution, data.batch_size, data.num_workers
-        )
-        with progress(description, len(rows)) as bar, hardware.exact_convolutions(self.device):
-            trainer = self._trainer(CacheWriter(caches, bar), precision=precision)
-            trainer.predict(module, datamodule=images, return_predictions=False)
-        module.unload()
-        with _collective():
-            self.job.strategy.barrier()
+        images = sorted(addresses(rows[self._agree(missing)]))
+        if mine := share(images, self.place.rank, self.place.size):
+            Pass(
+                load=load,
+                images=mine,
+                caches=caches,
+                devices=self.devices,
+                cores=own_cores(),
+                precision=precision or self.precision,
+                data=self.config.data,
+                description=description,
+                total=len(images),
+            ).run()
+        if self.place.size > 1:
+            with _collective():
+                distributed.all_reduce(torch.zeros(1), group=self._group)  # waits for all
 
     def _agree(self, missing: np.ndarray) -> np.ndarray:
         """Rank 0's view of what is missing: another run may be adding to the cache meanwhile."""
-        this_pass, self.passes = self.passes, self.passes + 1
-        if self.job.world_size == 1:
+        if self.place.size == 1:
             return missing
-        if not distributed.is_initialized():
-            if self._starts_the_others():
-                if not missing.any():
-                    return missing  # no other rank is started until there is work for it
-                os.environ[FIRST_PASS] = str(this_pass)
-            if this_pass < int(os.environ.get(FIRST_PASS, 0)):
-                return np.zeros_like(missing)
-            strategy = self.job.strategy
-            assert strategy.launcher is not None
-            strategy.launcher.launch(strategy.setup_environment)
+        sizes = [torch.tensor(0) for _ in range(self.place.size)]
+        shared = torch.from_numpy(missing).to(torch.uint8)
         with _collective():
-            return _broadcast(missing)
+            distributed.all_gather(sizes, torch.tensor(len(missing)), self._group)
+            if any(size != len(missing) for size in sizes):
+                raise UserError(
+                    "The ranks see different images. Put data and cache_dir on shared storage."
+                )
+            distributed.broadcast(shared, 0, self._group)
+        return shared.bool().numpy()
 
-    def _starts_the_others(self) -> bool:
-        """Whether this is still the job's only process."""
-        strategy = self.job.strategy
-        assert isinstance(strategy, DDPStrategy) and strategy.cluster_environment is not None
-        return self.num_nodes == 1 and not strategy.cluster_environment.creates_processes_externally
 
-    def _trainer(self, *callbacks: Callback, precision: Precision | None = None) -> Trainer:
-        is_distributed = device_count(self.devices) * self.num_nodes > 1
-        # gloo also for GPUs: ranks send each other little, and NCCL would not notice a dead one.
-        ddp = DDPStrategy(timeout=PATIENCE, process_group_backend="gloo")
-        return quiet_trainer(
-            accelerator=hardware.device_type(self.config.trainer),
-            devices=self.devices,
-            num_nodes=self.num_nodes,
-            strategy=ddp if is_distributed else "auto",
-            plugins=[find_launcher() or LightningEnvironment()],
-            precision=precision or self.precision,
-            callbacks=list(callbacks),
+def _job_shape(config: TrainerConfig) -> tuple[Place, list[torch.device]]:
+    """This process's place, and its own devices."""
+    if place := launched_place():
+        _check_launched(config, place)
+        return place, [hardware.launched_device(config, place.local_rank)]
+    if is_guest.get() and "devices" not in config.model_fields_set:
+        config = config.model_copy(update={"devices": 1})
+    nodes = config.num_nodes or 1
+    if nodes > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
+        raise UserError(
+            f"trainer.num_nodes is {nodes}, but no launcher started the other nodes. Use srun or "
+            "torchrun, or give each node MASTER_ADDR, MASTER_PORT and NODE_RANK."
+        )
+    rank = int(os.environ["NODE_RANK"]) if nodes > 1 else 0
+    return Place(rank, size=nodes, nodes=nodes), hardware.devices(config)
+
+
+def _check_launched(config: TrainerConfig, place: Place) -> None:
+    asked = len(config.devices) if isinstance(config.devices, list) else config.devices
+    if asked not in ("auto", place.per_node) or config.num_nodes not in (None, place.nodes):
+        raise UserError(
+            f"The launcher started {place.size} ranks on {place.nodes} node(s), but "
+            "trainer.devices and trainer.num_nodes ask for another shape. Leave both out."
         )
 
 
-def _skip_weight_broadcast(module: ImageModule) -> None:
-    """Each rank has loaded the weights itself."""
-    names = [name for name, _ in chain(module.named_parameters(), module.named_buffers())]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
+@contextmanager
+def _process_group(place: Place) -> Iterator[distributed.ProcessGroup | None]:
+    """For one call of the API, or one command."""
+    group: Any = None  # the default one
+    with _collective():
+        if distributed.is_initialized():  # by the caller, whose group stays as it is
+            group = distributed.new_group(timeout=PATIENCE, backend="gloo")
+        else:
+            store = distributed.PrefixStore(f"lightning_clip/{next(_meetings)}", _store(place))
+            distributed.init_process_group(
+                "gloo", timeout=PATIENCE, world_size=place.size, rank=place.rank, store=store
+            )
+    try:
+        yield group
+    finally:
+        distributed.destroy_process_group(group)
 
 
-def _broadcast(mask: np.ndarray) -> np.ndarray:
-    sizes = [torch.tensor(0) for _ in range(distributed.get_world_size())]
-    distributed.all_gather(sizes, torch.tensor(len(mask)))
-    if any(size != len(mask) for size in sizes):
-        raise UserError("The ranks see different images. Put data and cache_dir on shared storage.")
-    shared = torch.from_numpy(mask).to(torch.uint8)
-    distributed.broadcast(shared, 0)
-    return shared.bool().numpy()
+@cache
+def _store(place: Place) -> distributed.Store:
+    """Where ranks find each other. It stays open, since one may reach a second call early."""
+    host, port = meeting_point()
+    url = f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
+    return next(distributed.rendezvous(url, place.rank, place.size, timeout=PATIENCE))[0]
 
 
 @contextmanager

@@ -1,11 +1,9 @@
 """The callback that carries a model's outputs into the caches."""
 
-import signal
-import sys
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from math import ceil
 from typing import Any
 
 import torch
@@ -23,25 +21,18 @@ FLUSH_IMAGES = 8192
 
 
 class CacheWriter(Callback):
-    def __init__(self, caches: Sequence[Cache], bar: tqdm) -> None:
+    def __init__(self, caches: Sequence[Cache], bar: tqdm, pace: float) -> None:
         self.caches = caches
         self.bar = bar
+        self.pace = pace  # the job's images for each of this rank's
         self._reset()
-
-    def on_predict_start(self, *_: Any) -> None:
-        # Lightning's handler never stops a predict loop. It restores the earlier one at the end.
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     def on_predict_batch_end(
         self, trainer: Trainer, module: Any, outputs: Sequence[Output], batch: Batch, *_: Any
     ) -> None:
         self.keys += batch["digests"]
         self.batches.append(outputs)  # left on the device, so that it need not wait for a copy
-        # Ranks have equal shares, so one rank's pace stands for all.
-        self.bar.update(
-            min(len(batch["digests"]) * trainer.world_size, self.bar.total - self.bar.n)
-        )
+        self.bar.update(min(ceil(len(batch["digests"]) * self.pace), self.bar.total - self.bar.n))
         if len(self.keys) >= FLUSH_IMAGES or time.monotonic() >= self.deadline:
             self._flush()
 

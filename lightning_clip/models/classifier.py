@@ -1,13 +1,14 @@
 """A fitted method behind Lightning's predict loop."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
-from lightning.fabric.plugins.precision.utils import _DtypeContextManager
 from torch import Tensor
 
 from lightning_clip.errors import UserError
+from lightning_clip.guest import plain_float32
 from lightning_clip.methods.base import Method, Queries
 
 QueryBatch = Tensor | dict[str, Tensor]
@@ -26,19 +27,27 @@ class ClassifierModule(LightningModule):
         device = fields["embeddings"].device
         if device not in self._on_device:
             self._on_device[device] = self.method.to(device)
-        # Scores stay in float32 under a Trainer of any precision.
-        with torch.autocast(device.type, enabled=False), _DtypeContextManager(torch.float32):
-            scores = self._on_device[device].score(Queries(**fields))
-        if scores.ndim != 2 or len(scores) != len(fields["embeddings"]) or scores.isnan().any():
-            name = type(self.method).__name__
-            raise UserError(f"{name}.score must return [N, C] scores without NaN.")
-        return scores
+        return checked_scores(self._on_device[device], Queries(**fields))
 
     def predict_step(self, batch: QueryBatch) -> Tensor:
         return self(batch)
 
 
+def checked_scores(method: Method, queries: Queries) -> Tensor:
+    """[N, C], in float32 under a Trainer of any precision."""
+    with plain_float32():
+        scores = method.score(queries)
+    if scores.ndim != 2 or len(scores) != len(queries.embeddings) or scores.isnan().any():
+        raise UserError(f"{type(method).__name__}.score must return [N, C] scores without NaN.")
+    return scores
+
+
 def score(method: Method, batches: Iterable[Queries], trainer: Trainer) -> Tensor:
     """[N, C] on the CPU, computed on the trainer's device."""
     fields = ({k: v for k, v in vars(batch).items() if v is not None} for batch in batches)
-    return torch.cat(trainer.predict(ClassifierModule(method), fields))  # type: ignore[arg-type]
+    parts: Any = trainer.predict(ClassifierModule(method), fields)
+    sizes = [len(part) for part in parts]
+    scores = torch.empty(sum(sizes), parts[0].shape[1], dtype=parts[0].dtype)
+    for rows in reversed(scores.split(sizes)):  # torch.cat would hold all scores twice
+        rows.copy_(parts.pop())
+    return scores

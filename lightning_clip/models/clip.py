@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.config.run import ModelConfig, default_cache_dir
+from lightning_clip.guest import as_guest
 from lightning_clip.models.backbones.base import Backbone, load_backbone
 from lightning_clip.models.base import ImageModule
 
@@ -25,11 +26,13 @@ class ClipEncoder(ImageModule):
         self.freeze()
 
     @classmethod
-    def from_pretrained(cls, name: str = "ViT-B-32", pretrained: str = "openai") -> Self:
+    @as_guest()
+    def from_pretrained(
+        cls, name: str = "ViT-B-32", pretrained: str = "openai", trained_like: str | None = None
+    ) -> Self:
         """The arguments are those of a config's `model`."""
-        return cls(
-            load_backbone(ModelConfig(name=name, pretrained=pretrained), default_cache_dir())
-        )
+        model = ModelConfig(name=name, pretrained=pretrained, trained_like=trained_like)
+        return cls(load_backbone(model, default_cache_dir()))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor]:  # uint8 [B, 3, H, W] -> unit rows [B, D]
         self.normalisation = self.normalisation.to(pixels.device)

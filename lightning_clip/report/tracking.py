@@ -1,74 +1,67 @@
 """Weights & Biases: offline unless asked, and never a reason to lose results."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from textwrap import shorten
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
 
 import pandas as pd
 
+from lightning_clip.apart import run_apart
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
-from lightning_clip.errors import UserError
-from lightning_clip.report.wandb_privacy import PRIVATE, import_wandb, shareable_config
+from lightning_clip.guest import is_guest
+from lightning_clip.report import wandb_run
+from lightning_clip.report.wandb_privacy import shareable_config
 
-if TYPE_CHECKING:
-    import wandb
+CALLERS_RUN = ("WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_", "WANDB_LAUNCH")
+"""How the variables start by which W&B would take our run for the caller's."""
 
-_UNREACHED: set[Path] = set()
-"""Output folders for which the server failed, so that a sweep does not wait for it in every run."""
+_STARTED_WITHIN_A_RUN = "WANDB_SERVICE" in os.environ  # later on, the service may be our own
 
 
 def check(config: Config) -> None:
     """Refuse what would fail only after the work is done. It contacts no server."""
     mode, options = _mode(config), config.wandb
     if mode == "online" or (mode == "offline" and (options.project or options.tags)):
-        wandb = import_wandb()
-        try:
-            wandb.Settings(project=options.project, run_tags=tuple(options.tags))
-            has_key = mode == "offline" or wandb.login(prompt=False, verify=False)
-        except (wandb.Error, ValueError) as error:
-            raise UserError(f"wandb: {' '.join(str(error).split())}") from error
-        if not has_key:
-            raise UserError(
-                "W&B is set to online, and there is no API key. "
-                "Run `wandb login`, set WANDB_API_KEY, or pass --wandb.mode offline."
-            )
+        _call(partial(wandb_run.check, mode, options))
 
 
 @dataclass(frozen=True)
 class Tracker:
-    """One open W&B run. Without one, as when W&B is disabled, every call does nothing."""
+    """Gathers one W&B run. Without one, as when W&B is disabled, every call does nothing."""
 
-    run: "wandb.Run | None"
+    run: wandb_run.Record | None = None
+    folder: str | None = None  # for copies of files, since the run is sent only at the end
 
     def summary(self, values: Mapping[str, float | None]) -> None:
         if self.run:
-            self.run.log({name: value for name, value in values.items() if value is not None})
+            known = {name: value for name, value in values.items() if value is not None}
+            self.run.entries.append(("summary", "", known))
 
     def table(self, name: str, table: pd.DataFrame) -> None:
         if self.run:
             rows = table.to_numpy(object).tolist()  # given the frame, W&B looks up cell by cell
-            self.run.log({name: import_wandb().Table(columns=list(table), data=rows)})
+            self.run.entries.append(("table", name, (list(table), rows)))
 
     def plot(self, name: str, path: Path) -> None:
         """A PNG or HTML file."""
         if self.run:
-            wandb = import_wandb()
-            is_page = path.suffix == ".html"
-            media = wandb.Html(str(path), inject=False) if is_page else wandb.Image(str(path))
-            self.run.log({name: media})
+            self.run.entries.append(("plot", name, self._copy(path)))
 
     def files(self, name: str, paths: Sequence[Path]) -> None:
         """Copy files into an artifact."""
         if self.run:
-            artifact = import_wandb().Artifact(f"{name}-{self.run.id}", type=name)
-            for path in paths:
-                artifact.add_file(str(path), skip_cache=True)
-            self.run.log_artifact(artifact)
+            self.run.entries.append(("files", name, [self._copy(path) for path in paths]))
+
+    def _copy(self, path: Path) -> Path:
+        return shutil.copyfile(path, Path(mkdtemp(dir=self.folder), path.name))
 
 
 @contextmanager
@@ -85,27 +78,18 @@ def track(
     """
     mode, options = _mode(config), config.wandb
     if mode == "disabled":
-        yield Tracker(None)
+        yield Tracker()
         return
-    wandb = import_wandb()
-    run = _start(
-        config,
-        "offline" if config.output_dir in _UNREACHED else mode,
-        name=name or options.name or os.environ.get("WANDB_NAME") or config.output_dir.name,
-        group=options.group or os.environ.get("WANDB_RUN_GROUP") or group,
-        job_type=job,
-        values=shareable_config(config) | dict(values or {}),
-    )
-    exit_code = 1
-    try:
-        with _staging_in(config.output_dir / "wandb"):
-            yield Tracker(run)
-        exit_code = 0
-    except wandb.Error as error:
-        log.warning("W&B failed (%s). The results on disk are complete.", error)
-    finally:
-        if run and not _finish(run, exit_code):
-            _UNREACHED.add(config.output_dir)
+    identity = {
+        "name": name or options.name or os.environ.get("WANDB_NAME") or config.output_dir.name,
+        "group": options.group or os.environ.get("WANDB_RUN_GROUP") or group,
+        "job_type": job,
+        "config": shareable_config(config) | dict(values or {}),
+    }
+    record = wandb_run.Record(mode, options, config.output_dir, identity)
+    with TemporaryDirectory() as folder:
+        yield Tracker(record, folder)
+        _call(partial(wandb_run.send, record))
 
 
 def _mode(config: Config) -> str:
@@ -113,55 +97,19 @@ def _mode(config: Config) -> str:
     return asked if asked in ("online", "disabled") else "offline"
 
 
-@contextmanager
-def _staging_in(folder: Path) -> Iterator[None]:
-    """Keep artifacts beside their run. In the home folder, offline ones would pile up for ever."""
-    was_set = "WANDB_DATA_DIR" in os.environ
-    os.environ.setdefault("WANDB_DATA_DIR", str(folder))
-    try:
-        yield
-    finally:
-        if not was_set:
-            del os.environ["WANDB_DATA_DIR"]
+def _call(work: Callable[[], None]) -> None:
+    """W&B has one session for a process and its children, and that may be the caller's."""
+    if not (is_guest.get() or _STARTED_WITHIN_A_RUN):
+        work()
+        return
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(CALLERS_RUN)}
+    if status := run_apart(work, environment | _callers_account()):
+        log.warning("W&B's process stopped with status %d. The results do not need it.", status)
 
 
-def _start(
-    config: Config, mode: str, values: dict[str, Any], **identity: Any
-) -> "wandb.Run | None":
-    wandb, options = import_wandb(), config.wandb
-    waits = {"init_timeout": options.timeout, "finish_timeout": options.timeout}
-    try:
-        config.output_dir.mkdir(parents=True, exist_ok=True)
-        return wandb.init(
-            mode=mode,
-            dir=config.output_dir,
-            project=options.project or os.environ.get("WANDB_PROJECT") or "lightning-clip",
-            entity=options.entity,
-            tags=options.tags or None,
-            config=values,
-            reinit="create_new",
-            settings=wandb.Settings(
-                finish_timeout_raises=True, **PRIVATE, **(waits if mode == "online" else {})
-            ),
-            **identity,
-        )
-    except (wandb.Error, OSError, ValueError) as error:
-        cause = shorten(str(error), 120)
-        if mode == "offline":
-            log.warning("W&B did not start (%s). The results on disk are complete.", cause)
-            return None
-        _UNREACHED.add(config.output_dir)
-        log.warning("W&B is not reachable (%s). Logging offline; `wandb sync` uploads it.", cause)
-        return _start(config, "offline", values, **identity)
-
-
-def _finish(run: "wandb.Run", exit_code: int) -> bool:
-    folder, url = Path(run.dir).parent, None if run.offline else run.url
-    try:
-        run.finish(exit_code)
-    except (import_wandb().Error, TimeoutError):
-        log.warning("W&B did not receive everything. Upload the rest with: wandb sync %s", folder)
-        return False
-    if url:
-        log.info("W&B: %s", url)
-    return True
+def _callers_account() -> dict[str, str]:
+    """The server and key of the caller's open run, which may have been given in code alone."""
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    if run is None or not run.settings.api_key:
+        return {}
+    return {"WANDB_BASE_URL": run.settings.base_url, "WANDB_API_KEY": run.settings.api_key}

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import lightning_clip
+from lightning_clip.data import datamodule
 from lightning_clip.errors import UserError
 from lightning_clip.models.clip import ClipEncoder
 
@@ -112,17 +113,25 @@ def test_ctrl_c_reaches_a_python_caller_and_still_works_afterwards(pets, monkeyp
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+@pytest.fixture
+def in_the_foreground():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("in_the_foreground")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_resumes_where_it_stopped(cli, predict, encoded, monkeypatch, stop):
-    forward, handler = ClipEncoder.forward, signal.getsignal(signal.SIGINT)
+    forward = ClipEncoder.forward
     with monkeypatch.context() as patch:
         patch.setattr(
             ClipEncoder,
             "forward",
             lambda self, x: signal.raise_signal(stop) if sum(encoded) >= 32 else forward(self, x),
         )
-        assert cli(*PREDICT).error
-    signal.signal(signal.SIGINT, handler)  # Lightning ignores further interrupts
+        assert cli(*PREDICT).error == 128 + stop
     resumed = predict()
     assert sum(encoded) == 48
     pd.testing.assert_frame_equal(resumed, predict("--cache_dir", "fresh"), atol=1e-3)
@@ -159,6 +168,19 @@ def test_a_workers_fault_comes_without_its_traceback(cli, pets, monkeypatch):
 
     monkeypatch.setattr("lightning_clip.data.datamodule.read_image", fail)
     assert cli(*PREDICT, "--data.num_workers", 1).error == "error: a.tar: it changed."
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker inherits the patch")
+@pytest.mark.parametrize("free", [0, 2**40], ids=["full", "filled meanwhile"])
+def test_workers_do_without_shared_memory(predict, monkeypatch, free):
+    def full(*_):
+        raise RuntimeError("unable to allocate shared memory(shm): No space left on device (28)")
+
+    expected = predict("--cache_dir", "threads")
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", full)
+    monkeypatch.setattr(datamodule, "_free_shared_memory", lambda: free)
+    monkeypatch.setattr(datamodule, "DataLoader", partial(datamodule.DataLoader, timeout=60))
+    pd.testing.assert_frame_equal(predict("--data.num_workers", 2), expected, atol=1e-3)
 
 
 def test_a_users_own_config_is_not_overwritten(cli, pets):

@@ -49,10 +49,3 @@ def test_bf16_needs_the_instructions_and_onednn(monkeypatch, instructions, onedn
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn)
     expected = "bf16-true" if instructions and onednn else "32-true"
     assert hardware.precision(TrainerConfig(accelerator="cpu")) == expected
-
-
-def test_convolutions_on_cuda_are_not_rounded_to_tf32():
-    convolutions = torch.backends.cudnn.conv
-    with hardware.exact_convolutions(torch.device("cuda")):
-        assert convolutions.fp32_precision == "ieee"
-    assert convolutions.fp32_precision == "tf32"

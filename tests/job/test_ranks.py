@@ -2,12 +2,15 @@
 
 import json
 import socket
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+import torch
 
+import lightning_clip
 from lightning_clip.data.datamodule import share
 
 PREDICT = ("predict", "--config", "pets.yaml", "--cache_dir", "shared", "--output_dir", "many")
@@ -22,6 +25,13 @@ def finish(process):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def srun(start, *words):
+    """Two tasks, as `srun --ntasks 2` starts them."""
+    step = {"SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    step |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [start(*words, SLURM_PROCID=rank, SLURM_LOCALID=rank, **step) for rank in "01"]
 
 
 def written():
@@ -43,14 +53,47 @@ def test_shares_hold_each_item_once_and_are_even(count, parts):
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
 
-def test_two_devices_split_one_shard_and_log_one_run(predict, start):
-    command = ("-m", "lightning_clip", *PREDICT, "--trainer.devices", 2)
-    output = finish(start(*command, WANDB_MODE="offline"))
+def test_two_devices_split_one_shard(cli, predict):
+    assert cli(*PREDICT, "--trainer.devices", 2).out.count("Results:") == 1
     assert len(list(Path("shared/shards").rglob("*.tar"))) == 1
     assert written() == [24, 24]
-    assert output.count("Results:") == 1
-    assert len(list(Path("many/wandb").glob("offline-run-*"))) == 1
     assert_same(predict())
+
+
+TWO_CALLS = """
+import os, sys, torch, lightning_clip
+
+print("script")
+for number in range(2):
+    options = {"model": {"name": sys.argv[1]}, "cache_dir": "shared", "trainer": {"devices": 2}}
+    found = lightning_clip.embed(f"pets/{['test', 'val'][number]}.*", **options)
+    if found:
+        torch.save(found[1], f"{number}.pt")
+try:
+    os.waitpid(-1, os.WNOHANG)
+except ChildProcessError:
+    print("no children")
+"""
+
+
+def assert_both_calls_were_right(model):
+    assert written() == [8, 8, 4, 4]
+    for number, split in enumerate(["test", "val"]):
+        _, expected = lightning_clip.embed(f"pets/{split}.*", model={"name": model})
+        torch.testing.assert_close(torch.load(f"{number}.pt"), expected, atol=1e-2, rtol=0)
+
+
+def test_a_script_that_asks_twice_for_two_devices_runs_once(pets, tiny_clip, start):
+    Path("script.py").write_text(TWO_CALLS)
+    assert finish(start("script.py", tiny_clip)) == "script\nno children\n"
+    assert_both_calls_were_right(tiny_clip)
+
+
+def test_slurm_tasks_make_two_calls(pets, tiny_clip, start):
+    Path("script.py").write_text(TWO_CALLS)
+    for task in srun(start, "script.py", tiny_clip):
+        finish(task)
+    assert_both_calls_were_right(tiny_clip)
 
 
 def test_two_torchrun_nodes_resume_one_ranks_work(cli, predict, start):
@@ -67,41 +110,30 @@ def test_two_torchrun_nodes_resume_one_ranks_work(cli, predict, start):
 def test_slurm_tasks_finish_when_one_has_nothing_to_do(cli, predict, start, draw):
     assert cli(*PREDICT).error is None
     draw(1000).save("pets/test.0.png")
-    job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "job"}
-    job |= {
-        "SLURM_NTASKS_PER_NODE": "2",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-    }
-    tasks = [
-        start("-m", "lightning_clip", *PREDICT, SLURM_PROCID=rank, SLURM_LOCALID=rank, **job)
-        for rank in "01"
-    ]
+    tasks = srun(start, "-m", "lightning_clip", *PREDICT, "--wandb.mode", "offline")
     assert ["Results:" in finish(task) for task in tasks] == [True, False]
     assert written() == [48, 1]
+    assert len(list(Path("many/wandb").glob("offline-run-*"))) == 1
     assert_same(predict())
 
 
 FAILING_RANK = """
 import os
-from lightning_clip import ClipEncoder, UserError, cli
+from lightning_clip import ClipEncoder, UserError
 
-def fail(*_):
-    raise UserError("planted fault")
-
-if os.environ.get("LOCAL_RANK") == "1":
-    ClipEncoder.forward = fail
-cli.main()
+class Failing(ClipEncoder):
+    def forward(self, pixels):
+        if os.environ["LOCAL_RANK"] == "1":
+            raise UserError("planted fault")
+        return super().forward(pixels)
 """
 
 
-def test_a_fault_on_one_rank_ends_the_job_with_its_message(pets, start):
+def test_a_fault_on_one_rank_ends_the_job_with_its_message(cli, pets, monkeypatch):
     Path("failing.py").write_text(FAILING_RANK)
-    job = start("failing.py", *PREDICT, "--trainer.devices", 2)
-    output, _ = job.communicate(timeout=300)
-    assert job.returncode != 0
-    assert "error on rank 1: planted fault" in output
-    assert "Traceback" not in output
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr("lightning_clip.encoding.ClipEncoder", import_module("failing").Failing)
+    assert cli(*PREDICT, "--trainer.devices", 2).error == "error: planted fault"
     assert not Path("many/metrics.json").exists()
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +11,7 @@ import pytest
 from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.config.run import Config
 from lightning_clip.errors import UserError
+from lightning_clip.guest import as_guest
 from lightning_clip.report import tracking
 from lightning_clip.report.predict.files import write_results
 from lightning_clip.report.predict.tracking import log_run
@@ -173,6 +175,38 @@ def test_a_server_that_fails_midway_is_given_up(tmp_path, monkeypatch, server, c
             tracker.summary({"accuracy": 1})
     assert caplog.text.count("wandb sync") == 1
     assert len(offline_runs(config)) in (1, 2)  # 2 if a busy machine missed even the start
+
+
+def test_online_takes_precedence_over_the_variable(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    with pytest.raises(UserError, match="no API key"):
+        tracking.check(Config(wandb={"mode": "online"}))
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    tracking.check(Config(wandb={"mode": "online"}))
+
+
+def test_a_call_logs_online_inside_the_callers_run_and_leaves_it_alone(
+    tmp_path, monkeypatch, server
+):
+    wandb, server.accepts_runs = import_wandb(), True
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    config = Config(output_dir=tmp_path / "ours", wandb={"mode": "online", "timeout": 3})
+    with wandb.init(dir=tmp_path, settings=wandb.Settings(api_key="0" * 40)) as theirs:
+        theirs.log({"loss": 2})
+        before = dict(os.environ)
+        with as_guest():
+            tracking.check(config)
+            with tracking.track(config) as tracker:
+                tracker.summary({"accuracy": 1})
+        assert (wandb.run, dict(os.environ)) == (theirs, before)
+        wandb.log({"loss": 1})
+    assert server.requests
+    (ours,) = config.output_dir.glob("wandb/run-*/*.wandb")
+    assert "theirs" not in ours.name
+    (log,) = offline_runs(Config(output_dir=tmp_path))
+    history = [values(step.item) for step in log["history"]]
+    assert [(step["loss"], "accuracy" in step) for step in history] == [(2, False), (1, False)]
 
 
 @pytest.mark.parametrize("scheme", ["", "local-dir:", "transformers:"])

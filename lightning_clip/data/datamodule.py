@@ -41,7 +41,6 @@ class ShardBatches(IterableDataset[Batch]):
 
     images: Sequence[Address]
     preprocess: Callable[[Image], Tensor]
-    resolution: int
     batch_size: int
     threads: int
 
@@ -58,7 +57,7 @@ class ShardBatches(IterableDataset[Batch]):
 
     def _load(self, image: Address) -> Tensor | None:
         try:
-            return self.preprocess(decode(read_image(image), self.resolution))
+            return decode(read_image(image), self.preprocess)
         except UnreadableImageError:
             return None  # it stays out of the cache, which is how the run learns of it
 
@@ -70,7 +69,6 @@ class ShardDataModule(LightningDataModule):
         self,
         images: Sequence[Address],
         preprocess: Callable[[Image], Tensor],
-        resolution: int,
         batch_size: int | None = None,
         num_workers: int | None = None,
         cores: int = 1,
@@ -78,7 +76,6 @@ class ShardDataModule(LightningDataModule):
         super().__init__()
         self.images = sorted(images)
         self.preprocess = preprocess
-        self.resolution = resolution
         self.batch_size = batch_size
         self.num_workers = num_workers
         self.cores = cores  # this rank's own
@@ -99,7 +96,7 @@ class ShardDataModule(LightningDataModule):
             workers = max(0, min(spare, len(images) // batch_size // 2, MAX_WORKERS))
         threads = 1 if workers else min(self.cores, MAX_WORKERS)
         return DataLoader(
-            ShardBatches(images, self.preprocess, self.resolution, batch_size, threads),
+            ShardBatches(images, self.preprocess, batch_size, threads),
             batch_size=None,
             num_workers=workers,
             collate_fn=_ready_to_send if workers else None,

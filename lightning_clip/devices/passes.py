@@ -81,7 +81,6 @@ class Pass:
             images = ShardDataModule(
                 self.images,
                 module.preprocess,
-                module.resolution,
                 self.data.batch_size,
                 self.data.num_workers,
                 cores,

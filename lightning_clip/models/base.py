@@ -18,9 +18,6 @@ class ImageModule(LightningModule):
     preprocess: Callable[[Image], Tensor]
     """An RGB image to uint8 [3, H, W]. It runs in the workers, so it must be picklable."""
 
-    resolution: int = 384
-    """The model's input size, or more. Large JPEGs are decoded at no less than twice this."""
-
     def predict_step(self, batch: Batch | Tensor) -> Sequence[Output]:
         return self(batch if isinstance(batch, Tensor) else batch["pixels"])
 

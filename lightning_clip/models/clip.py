@@ -18,7 +18,6 @@ class ClipEncoder(ImageModule):
         self.tower = backbone.image_tower()
         self.takes_float32 = bool(backbone.float32_layers)
         self.preprocess = backbone.preprocessing.crop
-        self.resolution = backbone.preprocessing.resolution
         # Not a buffer, which would be rounded to bf16 along with the weights.
         self.normalisation = torch.tensor(
             [backbone.preprocessing.scale, backbone.preprocessing.offset]

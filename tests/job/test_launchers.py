@@ -115,9 +115,10 @@ def test_a_shape_that_is_not_there_is_refused(machine, trainer, message):
         ({}, 4, 4),
     ],
 )
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_rank_decodes_on_all_of_its_own_cores(machine, variables, bound_to, cores):
     machine(variables, gpus=8, bound_to=bound_to)
-    images = ShardDataModule(range(10_000), str, 32, cores=own_cores())
+    images = ShardDataModule(range(10_000), str, cores=own_cores())
     on_gpu = SimpleNamespace(root_device=torch.device("cuda"))
     images.trainer = SimpleNamespace(strategy=on_gpu, global_rank=0, world_size=1)
     assert images.predict_dataloader().num_workers == cores - 1  # one feeds the GPU

@@ -12,18 +12,25 @@ import pyarrow.parquet as pq
 
 from lightning_clip.cache_layout import Part, part_folder
 from lightning_clip.console import log
-from lightning_clip.digests import digest_json
+from lightning_clip.digests import digest, digest_json
 from lightning_clip.errors import UserError
 from lightning_clip.files import replacing
+
+CHECKSUM = "checksum:"
 
 Values = np.ndarray | Sequence[str]
 """Vectors [N, D], or N texts."""
 
 
 def write_entry(path: Path, table: pa.Table) -> None:
+    checksums = {CHECKSUM + name: _checksum(table[name]) for name in table.column_names}
     with replacing(path) as temporary:
         pq.write_table(
-            table, temporary, compression="none", use_dictionary=False, write_page_checksum=True
+            table.replace_schema_metadata(checksums),
+            temporary,
+            compression="none",
+            use_dictionary=False,
+            write_page_checksum=True,
         )
 
 
@@ -32,9 +39,13 @@ def read_entry(path: Path, columns: list[str]) -> pa.Table | None:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             table = file.read(columns, use_threads=False)
-            # Checksums cover the data, but not the footer that describes it.
+            # Parquet's checksums cover the data, but not the headers and footer that describe it.
             if table.column_names != columns or len(table) != file.metadata.num_rows:
                 raise ValueError("the footer does not match the data")
+            for name in columns:
+                noted = (file.metadata.metadata or {}).get(f"{CHECKSUM}{name}".encode())
+                if noted and noted != _checksum(table[name]).encode():  # 0.2.0 wrote none
+                    raise ValueError("the data is not what was written")
             return table
     except FileNotFoundError:
         return None
@@ -45,6 +56,14 @@ def read_entry(path: Path, columns: list[str]) -> pa.Table | None:
         with suppress(OSError):
             path.unlink()
         return None
+
+
+def _checksum(column: pa.ChunkedArray) -> str:
+    """Of the values, however they lie in memory."""
+    if pa.types.is_fixed_size_list(column.type):
+        numbers = column.combine_chunks().flatten().to_numpy()
+        return digest_json([numbers.dtype, len(column), digest(numbers.data)])
+    return digest_json(column.to_pylist())
 
 
 class Cache:

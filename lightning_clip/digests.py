@@ -15,7 +15,7 @@ SEAL = ".digest"
 LISTING = f"{RECORDS}.listing"
 
 
-def digest(data: bytes) -> str:
+def digest(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 

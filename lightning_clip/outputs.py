@@ -212,6 +212,7 @@ def _about_data(config: Config, data: "Encoded") -> About:
         "classes": digest_json(data.task.classes),
         "task": digest_json(_given(data.task)),
         "weights": digest_json(data.backbone),
+        "labels counted": digest_json(data.train_counts.tolist()),  # even if train was not read
     }
     for split, rows in data.table.groupby("split"):
         images = rows.filter(["key", "_digest"])

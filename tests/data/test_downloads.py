@@ -1,8 +1,12 @@
+import errno
+import tarfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from lightning_clip.data.known import DATASETS
+from lightning_clip.data.remote import downloads
 from lightning_clip.errors import UserError
 
 METADATA = """img_id,img_filename,y,split,place,place_filename
@@ -68,6 +72,72 @@ def test_a_login_page_is_not_an_archive(download, server):
     server.files["page"] = b"<html>Please sign in</html>"
     with pytest.raises(UserError, match="cannot be unpacked"):
         download(url=f"{server.url}/page")
+
+
+def fail_with(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in"),
+    [
+        ("shutil.disk_usage", lambda _: SimpleNamespace(free=100)),
+        ("tarfile.TarFile.makefile", fail_with(OSError(errno.ENOSPC, "No space left on device"))),
+        ("tarfile.TarFile.makefile", fail_with(OSError(errno.EDQUOT, "Disk quota exceeded"))),
+        ("tarfile.TarFile.makefile", fail_with(KeyboardInterrupt)),
+    ],
+)
+def test_a_finished_download_outlives_a_failed_unpacking(
+    name, stand_in, download, server, tmp_path
+):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises((UserError, KeyboardInterrupt)):
+        patch.setattr(name, stand_in)
+        download()
+    server.is_down = True
+    assert len(download().table) == 2
+    assert not list(tmp_path.rglob("*.tar.gz"))
+
+
+@pytest.mark.parametrize("position", [0, 150, -6])  # the header, the data, gzip's checksum
+def test_a_kept_archive_that_is_corrupt_is_fetched_again(position, download, server, tmp_path):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="download is kept"):
+        patch.setattr(tarfile.TarFile, "makefile", fail_with(OSError(errno.ENOSPC, "Full")))
+        download()
+    (archive,) = tmp_path.rglob("*.tar.gz")
+    content = bytearray(archive.read_bytes())
+    content[position] ^= 1
+    archive.write_bytes(content)
+    assert len(download().table) == 2
+    assert len(server.sent) == 2
+
+
+@pytest.mark.parametrize("first", [None, b"<html>We have moved</html>"])
+def test_a_second_source_stands_in_for_the_first(first, download, server, tar_bytes, monkeypatch):
+    monkeypatch.setattr(downloads, "SECOND_SOURCES", {f"{server.url}/a": f"{server.url}/b"})
+    server.files["a"] = first
+    with pytest.raises(UserError, match=r"/a .*/b failed too\. Pass"):
+        download(url=f"{server.url}/a")
+    server.files["b"] = tar_bytes(MEMBERS, "w:gz")
+    assert len(download(url=f"{server.url}/a").table) == 2
+
+
+def test_waterbirds_has_a_second_source():
+    name = "waterbird_complete95_forest2water2.tar.gz"
+    second = downloads.SECOND_SOURCES[DATASETS["waterbirds"].url]
+    assert second == f"https://downloads.cs.stanford.edu/nlp/data/dro/{name}"
+
+
+@pytest.mark.parametrize(
+    ("name", "copies"),
+    [("celeba", "Kaggle's.*torchvision.*authors'.*WILDS"), ("fmow", "any copy of WILDS'")],
+)
+def test_a_host_that_is_down_leads_to_the_other_copies(name, copies, server, load):
+    server.is_down = True
+    with pytest.raises(UserError, match=f"host may be down.*{copies}"):
+        load(shipped=name, url=f"{server.url}/archive")
 
 
 @pytest.mark.parametrize("name", ["cats", "covid", "fmow"])

@@ -40,14 +40,31 @@ def test_a_drop_mid_shard_is_retried(server, url, load, named):
     assert named(load(url, PETS)) == EXPECTED
 
 
-def test_endless_drops_leave_no_part_and_use_no_stale_copy(server, url, load, tmp_path):
+def test_endless_drops_leave_the_old_copy_whole_and_unused(server, url, load):
     before = load(url, PETS).table["_shard"][1]
     whole = server.files["pets/test/1.tar"]
     server.files["pets/test/1.tar"], server.drops = whole + bytes(512), 99
     with pytest.raises(UserError, match=r"1\.tar.*4 attempts"):
         load(url, PETS)
     assert Path(before).read_bytes() == whole
-    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_no_damaged_copy_or_note_is_trusted(server, url, load, named, tmp_path):
+    server.files["pets/classnames.txt"] = b"cat\ndog"
+    load(url)
+    files = [path for path in (tmp_path / "cache/remote").rglob("*") if path.is_file()]
+    assert len(files) == 7  # three copies, a note for each, and the location's
+    for path in files:
+        content = bytearray(path.read_bytes())
+        content[content.find(b"pixels") if path.suffix == ".tar" else 5] ^= 1
+        path.write_bytes(content)
+        server.is_down = True
+        with pytest.raises(UserError, match="Cannot fetch"):
+            load(url)
+        server.is_down = False
+        found = load(url)
+        assert named(found) == EXPECTED
+        assert Path(found.table["_shard"][0]).read_bytes() == server.files["pets/test/0.tar"]
 
 
 def test_a_folder_url_is_read_through_its_sidecars(server, url, load, named):

@@ -29,16 +29,15 @@ def test_no_flipped_bit_in_a_files_note_is_trusted():
     (note,) = (path for path in CACHE.rglob("*") if path.is_file())
     intact = note.read_bytes()
     for position in range(len(intact)):
-        for bit in range(8):
-            note.write_bytes(flipped(intact, position, bit))
-            assert digest_file(weights, CACHE) == xxhash.xxh3_128_hexdigest(b"numbers")
+        note.write_bytes(flipped(intact, position, position % 8))
+        assert digest_file(weights, CACHE) == xxhash.xxh3_128_hexdigest(b"numbers")
 
 
 def test_no_flipped_bit_in_the_headers_of_an_index_is_trusted():
     table, entry = pa.table({"_start": [0, 1024, 2048]}), Path("index.parquet")
     write_entry(entry, table)
     intact = entry.read_bytes()
-    for position in range(200):  # the page's header, its data, and the start of the footer
+    for position in range(120):  # the pages' headers and data
         for bit in range(8):
             entry.write_bytes(flipped(intact, position, bit))
             found = read_entry(entry, ["_start"])

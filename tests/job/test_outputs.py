@@ -87,7 +87,9 @@ def test_files_that_a_user_adds_to_our_folders_stay(predict):
     assert contents("out/classifiers/shipped") == shipped
 
 
-@pytest.mark.parametrize("name", ["report.html", "config.yaml", "classifiers/balanced", "classifiers"])
+@pytest.mark.parametrize(
+    "name", ["report.html", "config.yaml", "classifiers/balanced", "classifiers"]
+)
 @pytest.mark.parametrize("options", [{}, {"output_dir": "runs/run"}])
 def test_what_the_user_has_edited_or_linked_is_theirs(name, options):
     save("first", **options)
@@ -221,11 +223,16 @@ def test_a_study_of_another_model_does_not_join_the_results():
 def test_a_kill_at_any_rename_loses_nothing_and_blocks_nothing(monkeypatch, model):
     replace = Path.replace
     for fatal in count():
-        first, second = {"output_dir": f"{fatal}"}, {"output_dir": f"{fatal}", "model": {"name": model}}
+        first, second = (
+            {"output_dir": f"{fatal}"},
+            {"output_dir": f"{fatal}", "model": {"name": model}},
+        )
         save("first", **first)
         renames = iter(range(fatal))
         with monkeypatch.context() as patch, suppress(StopIteration, RuntimeError):
-            patch.setattr(Path, "replace", lambda *paths, left=renames: (next(left), replace(*paths)))
+            patch.setattr(
+                Path, "replace", lambda *paths, left=renames: (next(left), replace(*paths))
+            )
             save("second", **second)
             break
         found = contents(f"{fatal}")

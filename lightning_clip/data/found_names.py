@@ -76,15 +76,22 @@ def check_classes(names: list[str], labels: np.ndarray, listing: Listing) -> Non
         if is_table:
             raise UserError(f"{message} Check data.label_column. {HOW_TO_KEEP}")
         log.warning(message)
-        return
-    is_rare = counts <= max(1, counts.max() // 100)
+    elif counts.max() > 2:
+        _name_slips(names, labels, counts, listing)
+
+
+def _name_slips(names: list[str], labels: np.ndarray, counts: np.ndarray, listing: Listing) -> None:
+    """Classes of one image, and rare ones that are spelt almost as a common one is."""
+    is_rare = counts <= max(1, counts.max() // 10)
     common = [name for name, rare in zip(names, is_rare, strict=True) if not rare]
     doubts = []
-    for at in np.flatnonzero(is_rare)[:100] if counts.max() > 2 else []:
-        close = get_close_matches(names[at], common, n=1)
-        if close or counts[at] == 1:
-            rows = name_rows(listing.table[labels == at], 1)
-            doubts.append(f"{names[at]!r} in {rows}" + (f", perhaps {close[0]!r}" if close else ""))
+    for at in np.argsort(counts, kind="stable")[: min(is_rare.sum(), 20)]:
+        name, is_single = names[at], counts[at] == 1
+        as_long = [other for other in common if abs(len(other) - len(name)) < 2]
+        close = get_close_matches(name, as_long, n=1, cutoff=0.6 if is_single else 0.8)
+        if is_single or (close and not re.search(r"\d", name)):
+            rows = name_rows(listing.table[labels == at].head(1))
+            doubts.append(f"{name!r} in {rows}" + (f", perhaps {close[0]!r}" if close else ""))
     if doubts:
         log.warning(
             f"{listing.source}: these classes have so few images that they may be slips: "

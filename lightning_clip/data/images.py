@@ -94,21 +94,30 @@ def _as_unreadable() -> Iterator[None]:
 
 
 def _open(data: bytes) -> ImageFile.ImageFile:
-    return Image.open(io.BytesIO(data), formats=list(FORMATS))
+    file = Image.open(io.BytesIO(data), formats=list(FORMATS))
+    if file.mode not in ("RGB", "RGBA") or not file.tile:
+        return file
+    first: Any = file.tile[0]
+    if first.codec_name == "ppm" and first.args[-1] > 255:  # Pillow would round it to 8 bits
+        file.tile = [first._replace(codec_name="raw", args="RGB;16B")]
+    if _raw_mode(file) == "R" and np.max(file.getexif()[Tag.BitsPerSample]) == 16:
+        raise ValueError("16-bit colour in separate planes")  # Pillow would give noise
+    return file
 
 
 def _upright_rgb(file: ImageFile.ImageFile, data: bytes) -> Image.Image:
-    is_deep_colour = file.mode in ("RGB", "RGBA") and ";16" in _raw_mode(file)
+    layout = _raw_mode(file)
     ImageOps.exif_transpose(file, in_place=True)
     image: Image.Image = file
-    if is_deep_colour:
+    if file.mode in ("RGB", "RGBA") and ";16" in layout:
         pixels = np.array(file)  # [H, W, 3 or 4]
         levels = pixels[..., :3].astype(np.uint16) << 8 | _low_bytes(data)
         pixels[..., :3] = _to_8_bits(levels)
         image = Image.fromarray(pixels)
     elif file.mode == "F" or file.mode.startswith("I"):
-        image = Image.fromarray(_to_8_bits(np.asarray(file)))
-        # Pillow undoes TIFF's "white is zero" only up to 8 bits.
+        # Pillow takes TIFF's unsigned 32 bits as signed, and heeds "white is zero" only at 8 bits.
+        levels = np.asarray(file).view(np.uint32) if layout == "I;32N" else np.asarray(file)
+        image = Image.fromarray(_to_8_bits(levels))
         if file.format == "TIFF" and file.getexif().get(Tag.PhotometricInterpretation) == 0:
             image = ImageOps.invert(image)
     if image.has_transparency_data:
@@ -118,8 +127,8 @@ def _upright_rgb(file: ImageFile.ImageFile, data: bytes) -> Image.Image:
 
 
 def _raw_mode(file: ImageFile.ImageFile) -> str:
-    """How a PNG or TIFF file lays out a pixel, such as RGB;16B."""
-    layout: Any = file.tile[0].args if file.format in ("PNG", "TIFF") else ""
+    """How a PNG, TIFF or PPM file lays out a pixel, such as RGB;16B."""
+    layout: Any = file.tile[0].args if file.format in ("PNG", "TIFF", "PPM") else ""
     return layout if isinstance(layout, str) else layout[0]
 
 

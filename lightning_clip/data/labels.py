@@ -136,7 +136,8 @@ def _loose(value: str) -> str:
 
 def _run_together(value: str) -> str:
     """The same for blue grosbeak, Blue_Grosbeak, blue-grosbeak and BlueGrosbeak."""
-    return re.sub(rf"(?<={LETTER})[ _-]+(?={LETTER})|(?<=\w)[ _]+(?={LETTER})", "", _loose(value))
+    gaps = rf"(?<={LETTER})[ _-]+(?={LETTER})|(?<=\w)[ _]+(?={LETTER})|(?<={LETTER})\.$"
+    return re.sub(gaps, "", _loose(unicodedata.normalize("NFKC", value)))
 
 
 def _bare(value: str) -> str:
@@ -157,7 +158,7 @@ def _names_among(values: list[str], listing: Listing, role: Role) -> list[str]:
         if len(spellings) > 1:
             raise UserError(
                 f"{listing.source}: the {role}s {some(spellings)} differ in case alone, or in "
-                f"spacing. Spell them alike, or list the names you mean in {OPTIONS[role]}."
+                f"punctuation. Spell them alike, or list the names you mean in {OPTIONS[role]}."
             )
     return names
 

@@ -170,7 +170,9 @@ def _read_json_lines(path: Path) -> pd.DataFrame:
                 f"{path}: line {number} is not one JSON object. Write one on each line, as in "
                 '{"file": "a.jpg", "label": "cat"}.'
             ) from error
-    return pd.DataFrame(list(rows.values()), index=list(rows), dtype="str").rename(columns=str)
+    if not any(rows.values()):
+        raise pd.errors.EmptyDataError("it is empty")
+    return pd.DataFrame(list(rows.values()), index=list(rows), dtype="str")
 
 
 def _read_workbook(path: Path, key_columns: tuple[str, ...]) -> pd.DataFrame:
@@ -234,12 +236,12 @@ def _named_by_first_row(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
     if cells.empty:
         raise pd.errors.EmptyDataError("it is empty")
     names, rows = cells.iloc[0].fillna("").str.strip().tolist(), cells.iloc[1:]
-    is_header = pd.Series(True, rows.index)
+    headers = rows
     for name, column in zip(names, rows, strict=True):
-        is_header &= rows[column].str.strip(' "\ufeff') == name
-    if is_header.any():
-        log.warning(f"{path}: row {is_header.idxmax()} repeats the header, and is passed over.")
-    return rows[~is_header].set_axis(names, axis=1)
+        headers = headers[headers[column].str.strip(' "\ufeff').str.lower() == name.lower()]
+    if len(headers):
+        log.warning(f"{path}: row {headers.index[0]} repeats the header, and is passed over.")
+    return rows.drop(headers.index).set_axis(names, axis=1)
 
 
 def _names_a_picture(cells: Iterable[str]) -> bool:

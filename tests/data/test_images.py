@@ -121,6 +121,16 @@ def test_deep_colour_gives_the_picture(bits, colours, alphas):
     assert (decode(data, np.asarray) == PIXELS[..., :colours]).all()
 
 
+def test_deep_colour_in_a_ppm_file():
+    data = b"P6 30 20 65535\n" + np.rint(PIXELS / 255 * 4095).astype(">u2").tobytes()
+    assert (decode(data, np.asarray) == PIXELS).all()
+
+
+def test_grey_where_white_is_zero():
+    negative = Image.fromarray((255 - GREY).astype("u2") * 257)
+    assert (decoded(negative, "TIFF", tiffinfo={262: 0}) == GREY[..., None]).all()
+
+
 def test_importing_leaves_pillows_warning_on():
     spec = find_spec("lightning_clip.data.images")
     with warnings.catch_warnings():

@@ -49,7 +49,8 @@ def test_a_label_is_a_name_first_and_an_index_second(classes, labels, indices, l
         (["cat", "dog"], ["1", "-1"], "-1 may be a name or a blank in row 3"),
         ([], ["cat", "dog", "none"], "'none' in row 4 .* may be a name or a blank"),
         ([], ["EU", "NA", "AS"], "'NA' in row 3 .* may be a name or a blank"),
-        ([], ["sea_gull", "SeaGull"], "or in spacing"),
+        ([], ["sea_gull", "SeaGull"], "or in punctuation"),
+        ([], ["cat", "cat.", "ｃａｔ"], "'cat', 'cat.', 'ｃａｔ' differ"),
         (["door", "gate"], ["2_door", "4_door"], "unknown label '2_door', '4_door'"),
         (["2_door", "gate"], ["4_door", "gate"], "unknown label '4_door'"),
         ([], [f"id{i}" for i in range(12)], "nearly every image has a class of its own"),
@@ -139,6 +140,9 @@ def test_honest_names_are_not_taken_for_several(names):
 def test_a_class_that_looks_like_a_typo_is_named(labelled, load, notes):
     load(labelled(["cat", "dog"] * 5 + ["dgo"]))
     assert "'dgo' in row 12 ('10.jpg'), perhaps 'dog'." in notes.text
+    notes.clear()
+    load(labelled(["normal"] * 30 + ["nromal", "abnormal"] * 3))
+    assert "slips: 'nromal' in row 32 ('30.jpg'), perhaps 'normal'." in notes.text
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,10 @@ def _check_replaceable(folder: Path) -> None:
 def _is_as_saved(folder: Path) -> bool:
     with suppress(OSError, *MALFORMED):
         saved = json.loads((folder / DESCRIPTION).read_bytes())
-        if saved.pop("tensors") == digest_content(folder / TENSORS):
-            return _as_saved(folder) in (saved, None)
+        if saved.pop("tensors") != digest_content(folder / TENSORS):
+            return False
+        if original := _as_saved(folder):
+            return saved == original
+        # In a classifier of 0.1.0 or 0.2.0, an edit shows only in the files' times.
+        return (folder / DESCRIPTION).stat().st_mtime < (folder / TENSORS).stat().st_mtime + 2
     return False

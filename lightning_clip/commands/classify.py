@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from lightning_clip.classifier import Classifier
 from lightning_clip.config.run import Config
@@ -43,6 +44,8 @@ def _check_replaceable(output: Path) -> None:
 def _is_as_written(path: Path) -> bool:
     """pandas carries `attrs` over to an edited table, so they alone prove nothing."""
     with suppress(ValueError, LookupError, TypeError, OSError, pa.ArrowException):
+        if pq.read_schema(path).names[:2] != ["key", "prediction"]:  # it may be too large to read
+            return False
         table = pd.read_parquet(path)
         if "checksum" in table.attrs:
             return table.attrs["checksum"] == _checksum(table)

@@ -5,10 +5,12 @@ from pathlib import Path
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import load_listing
 from lightning_clip.data.shards.export import export
+from lightning_clip.files import check_writable
 
 
 def run(config: Config, output: Path) -> None:
-    counts = export(load_listing(config), output, config.data)
+    check_writable(output.resolve().parent, "--output")
+    counts = export(load_listing(config), output.resolve(), config.data)
     megabytes = sum((output / name).stat().st_size for name in counts) / 1e6
     print(
         f"Packed {sum(counts.values()):,} images into {len(counts):,} shards "

@@ -1,6 +1,7 @@
 """Hand edits to classifier.json: a new name works, and what the tensors contradict is refused."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,17 @@ def test_a_class_added_to_a_classifier_of_release_0_2_is_refused(fitted, method)
     edit("config.task.classes", ["ant", *TASK["classes"]])
     with pytest.raises(UserError, match="lists 4 classes, and 3 were"):
         lightning_clip.Classifier.load("saved")
+
+
+def test_a_classifier_of_release_0_2_is_saved_over_unless_it_was_edited(fitted):
+    fitted["balanced"].save("saved")
+    as_release_0_2()
+    fitted["zero_shot"].save("saved")
+    as_release_0_2()
+    os.utime(TENSORS, (0, 0))
+    edit("config.task.classes", ["cat", "Hund", "fox"])
+    with pytest.raises(UserError, match="would be lost"):
+        fitted["balanced"].save("saved")
 
 
 @pytest.mark.parametrize("is_old", [False, True])

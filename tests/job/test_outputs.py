@@ -276,6 +276,21 @@ def test_a_folder_of_release_0_2_is_ours_and_is_kept(cli, pets, tiny_clip):
     assert json.loads(Path("runs/run/metrics.json").read_bytes())["samples"]["read"] == 16
 
 
+def test_a_damaged_record_loses_nothing_and_blocks_nothing(predict):
+    predict("--methods", "zero_shot")
+    first, record = contents("out"), Path("out/.lightning_clip/record.json")
+    record.write_text(record.read_text().replace("report", "peport"))
+    predict("--methods", "zero_shot")
+    assert contents("out/earlier_runs/1") == first
+
+
+def test_a_figure_that_is_no_longer_drawn_does_not_stay():
+    save("first", ["diagnose"])
+    with saving(load_config(), ["diagnose"]) as (_, staged):
+        write(staged / "diagnose/diagnose.html", "second")
+    assert contents("runs/run") == {"diagnose/diagnose.html": b"second"}
+
+
 def test_classify_replaces_its_own_table_unless_that_was_edited(cli, predict):
     predict()
     words = ("classify", "--classifier=out/classifiers/balanced", "--output=new.parquet")

@@ -157,6 +157,8 @@ def _to_8_bits(deep: np.ndarray) -> np.ndarray:
             black, white = darkest, brightest
         elif brightest < white / 2:
             white = brightest
+    if deep.dtype.kind != "f" and black == 0 and white in WHITES[1:]:
+        return (deep.clip(0, int(white)) >> (int(white).bit_length() - 8)).astype(np.uint8)
     levels = np.nan_to_num(deep.astype(np.float32), copy=False, nan=black)
     np.clip(levels, black, white, out=levels)
     levels -= black

@@ -122,7 +122,7 @@ def test_deep_colour_gives_the_picture(bits, colours, alphas):
 
 
 def test_deep_colour_in_a_ppm_file():
-    data = b"P6 30 20 65535\n" + np.rint(PIXELS / 255 * 4095).astype(">u2").tobytes()
+    data = b"P6 30 20 65535\n" + (PIXELS.astype(int) * 16).astype(">u2").tobytes()
     assert (decode(data, np.asarray) == PIXELS).all()
 
 

@@ -4,7 +4,8 @@ import io
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -71,14 +72,17 @@ def decode(data: bytes, shrink: Callable[[Image.Image], Small] | int) -> Any:
         image = _open(data)
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
-    is_huge = image.width * image.height > HUGE_PIXELS
-    with (
-        _one_huge_image if is_huge else nullcontext(),
-        closing(image) if is_huge else nullcontext(),
-    ):
+
+    def shrunk() -> Small:
         with _as_unreadable():
             picture = _upright_rgb(image, data)
         return shrink(picture)
+
+    if image.width * image.height <= HUGE_PIXELS:
+        return shrunk()
+    # glibc keeps what each living thread has freed, and hands an ended thread's on to the next.
+    with _one_huge_image, closing(image), ThreadPoolExecutor(1) as thread:
+        return thread.submit(shrunk).result()
 
 
 @contextmanager

@@ -82,7 +82,7 @@ def _sort_by_content(name: str, found: Contents) -> None:
             if b"\0" not in file.read(1024):
                 return
         Image.open(path, formats=[kind for kind in FORMATS if kind != "TGA"]).close()
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except Exception:  # Pillow's readers raise many types
         found.unsupported.append(name)
     else:
         found.images.append(name)

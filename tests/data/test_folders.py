@@ -99,6 +99,13 @@ def test_a_name_that_is_not_text_is_refused(location, root, touch):
         load_unlabelled([str(root / location)], root.parent)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_such_a_name_can_be_left_out(listed, touch, configure):
+    root = listed("file,label", "a.jpg,cat")
+    touch(root, os.fsdecode(b"caf\xe9.jpg"))
+    assert read_listing(configure(root)).left_out == {"not in the table": ["caf\\udce9.jpg"]}
+
+
 @pytest.mark.parametrize(("on_disk", "in_table"), [("NFC", "NFD"), ("NFD", "NFC")])
 def test_accents_may_be_spelled_otherwise_than_on_disk(root, touch, load, on_disk, in_table):
     names = [normalize(on_disk, name) for name in ("é.jpg", "ü.jpg", "c.jpg")]

@@ -43,12 +43,17 @@ def fit_density(bank: Bank, estimator: Estimator, k: int) -> Density:
     device = float64_device(bank.points.device)
     for groups in spans(len(bank), _FIT_ELEMENTS // (width * max(width, dim))):
         distances, indices = _own_neighbors(bank[groups].to(device), density.max_k)
-        own_k = counts[groups].to(device)
-        own_kdist = _kth(distances, own_k).T  # [G, n]
-        reach = _mean_reach(distances, indices, own_kdist, own_k).T
-        kdist[groups] = own_kdist.float()
-        weight[groups] = (reach if estimator == "lof" else own_kdist).reciprocal().float()
+        part = density_from(distances, indices, counts[groups].to(device), estimator)
+        kdist[groups], weight[groups] = part.kdist, part.weight
     return density
+
+
+def density_from(distances: Tensor, indices: Tensor, k: Tensor, estimator: Estimator) -> Density:
+    """From each reference's nearest others [n, G, K], of which k [G] count."""
+    kdist = _kth(distances, k).T  # [G, n]
+    spread = _mean_reach(distances, indices, kdist, k).T if estimator == "lof" else kdist
+    tables = (table.float().contiguous() for table in (kdist, spread.reciprocal()))
+    return Density(estimator, distances.shape[2], k, *tables)
 
 
 def _own_neighbors(bank: Bank, k: int) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,7 @@ class DensityIndex:
     def __init__(
         self, references: Sequence[Tensor], k: int = 10, metric: Metric = "tangent"
     ) -> None:
-        _check_choices(metric=metric)
+        check_choices(metric=metric)
         _check_references(references)
         self.k = operator.index(k)
         if self.k < 1:
@@ -85,7 +85,7 @@ class DensityIndex:
         Zero and non-finite queries score NaN. The first use of "slof" or "lof" fits it, at a cost
         quadratic in the group size. "fast" lets the Triton kernel round its product to float16.
         """
-        _check_choices(estimator=estimator, backend=backend, mode=mode)
+        check_choices(estimator=estimator, backend=backend, mode=mode)
         self._check_queries(queries)
         return torch.ops.sphere_knn.score(
             queries.detach(), id(self), len(self.sizes), estimator, backend, mode
@@ -98,7 +98,7 @@ class DensityIndex:
 
         Zero and non-finite queries get NaN and -1. Needs no fit.
         """
-        _check_choices(backend=backend, mode=mode)
+        check_choices(backend=backend, mode=mode)
         self._check_queries(queries)
         found = torch.ops.sphere_knn.neighbors(
             queries.detach(), id(self), len(self.sizes), self.k, backend, mode
@@ -109,7 +109,7 @@ class DensityIndex:
         self, neighbors: Neighbors, estimator: Estimator = "slof", k: int | None = None
     ) -> Tensor:
         """`score` from the result of `neighbors`, at any k up to the index's, without a search."""
-        _check_choices(estimator=estimator)
+        check_choices(estimator=estimator)
         k = self.k if k is None else operator.index(k)
         if not 1 <= k <= self.k:
             raise ValueError(f"k must be between 1 and the index's {self.k}; got {k}.")
@@ -129,7 +129,7 @@ class DensityIndex:
 
     def _score(self, queries: Tensor, estimator: Estimator, backend: Backend, mode: Mode) -> Tensor:
         fitted = zip(self._banks, self._fitted(estimator, self.k), strict=True)
-        if _uses_triton(backend, self.device):
+        if uses_triton(backend, self.device):
             from . import triton_backend
 
             parts = [triton_backend.score(queries, *pair, mode) for pair in fitted]
@@ -146,7 +146,7 @@ class DensityIndex:
         self, queries: Tensor, bank: Bank, backend: Backend, mode: Mode
     ) -> tuple[Tensor, Tensor]:
         k = min(self.k, bank.width)
-        if _uses_triton(backend, self.device):
+        if uses_triton(backend, self.device):
             from . import triton_backend
 
             distances, indices = triton_backend.neighbors(queries, bank, k, mode)
@@ -200,7 +200,7 @@ def nearest(queries: Tensor, references: Tensor, k: int = 10) -> Neighbors:
     return Neighbors(distances[:, 0], indices[:, 0])
 
 
-def _uses_triton(backend: Backend, device: torch.device) -> bool:
+def uses_triton(backend: Backend, device: torch.device) -> bool:
     if backend == "auto":
         nvidia = device.type == "cuda" and torch.version.hip is None
         return nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and _has_triton()
@@ -213,7 +213,7 @@ def _has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _check_choices(**chosen: str) -> None:
+def check_choices(**chosen: str) -> None:
     for name, value in chosen.items():
         if value not in _CHOICES[name]:
             raise ValueError(f"{name} must be one of {', '.join(_CHOICES[name])}; got {value!r}.")

@@ -98,7 +98,7 @@ def _for_each_block(fill: Callable[[slice, slice], None], count: int, bank: Bank
             fill(*block)
 
     threads = torch.get_num_threads()
-    with _true_float32():
+    with true_float32():
         if sorting and 1 < threads <= len(blocks):
             with _single_threaded_workers(threads) as workers:
                 list(workers.map(run, blocks))
@@ -136,7 +136,7 @@ def _single_threaded_workers(threads: int) -> Iterator[ThreadPoolExecutor]:
 
 
 @contextmanager
-def _true_float32() -> Iterator[None]:
+def true_float32() -> Iterator[None]:
     """Suspend `set_float32_matmul_precision`: TF32 and bfloat16 products change neighbours."""
     backends: Any = torch.backends  # its settings are made at run time
     libraries = [backends.cuda.matmul, backends.mkldnn.matmul]

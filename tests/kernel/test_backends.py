@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from sphere_knn import reference
+from sphere_knn import SubsetDensity, reference
 
 ESTIMATORS = ["slof", "lof", "knn"]
 METRICS = ["tangent", "chord"]
@@ -178,3 +178,21 @@ def test_ignores_autocast_and_reduced_matmul_precision(subject, clusters):
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("metric", "estimator", "count"),
+    [("tangent", "slof", 6), ("chord", "lof", 2), ("tangent", "knn", 2)],
+)
+def test_overlapping_subsets(subject, clusters, metric, estimator, count):
+    queries, (rows,) = clusters(20, [40], 64)
+    generator = torch.Generator().manual_seed(0)
+    subsets = torch.stack([torch.randperm(40, generator=generator)[:17] for _ in range(count)])
+    queries[0], queries[1], queries[2] = -rows[subsets[0]].mean(0) + 1e-3, 0, 5 * queries[2]
+    on_device = (3 * rows).to(subject.device)
+    density = SubsetDensity(on_device, subsets.to(subject.device), 5, metric, estimator)
+    found = density.score(queries.to(subject.device), on_device, subject.options["backend"]).cpu()
+    assert found[1].isnan().all()
+    kept, error = torch.arange(20) != 1, 4 * subject.error
+    groups = list(rows[subsets])
+    assert reference.admits(found[kept], queries[kept], groups, 5, metric, estimator, error).all()

@@ -1,5 +1,7 @@
 # For sweep: every combination of the DAT ablations, 1,890 in all.
 extends: waterbirds.yaml
+settings:
+  dat: {herdings: 1}  # as in the paper
 sweep:
   method: dat
   grid:

@@ -108,7 +108,7 @@ class Bench:
         noisy = Bench(self.config, replace(self.data, embeddings=moved))
         changed = {
             name: self.predict(self.method(name)) != noisy.predict(self.method(name))
-            for name in ("zero_shot", "dat", "dat_ensemble", "balanced")
+            for name in ("zero_shot", "dat", "balanced")
         }
         return {name: f"{100 * rows.float().mean():.2f}" for name, rows in changed.items()}
 

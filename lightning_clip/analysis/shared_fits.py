@@ -8,15 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from lightning_clip.methods.base import Method, Pool, Queries
-from lightning_clip.methods.dat import Dat
+from lightning_clip.methods.dat import VARIANT_SETTINGS, Dat
 from lightning_clip.methods.dat_star import DatStar
 from lightning_clip.methods.prompts import Prompts
 
 Family = dict[int, Any]
 """Unfitted methods that one fit can serve, by their place in the grid."""
-
-VARIANT_SETTINGS = ("n", "k", "lambda_", "estimator", "metric", "aggregation")
-"""Those that `Dat.variant` can change after the fit."""
 
 
 def families(methods: list[Method]) -> Iterable[Family]:
@@ -58,17 +55,24 @@ def _dat_scores(
     family: Family, prompts: Prompts, pool: Pool, images: Tensor
 ) -> Iterator[tuple[int, Tensor]]:
     """Each step is taken once for all the settings that do not change it."""
-    fitted = replace(max(family.values(), key=lambda dat: dat.n)).fit(prompts, pool)
-    cosines, class_cosines = fitted.cosines(images), images @ fitted.classes.T
-    for same_search in _grouped(family, lambda dat: (dat.n, dat.metric)):
-        widest = max(same_search.values(), key=lambda dat: dat.k)
-        neighbors = _variant(fitted, widest).neighbors(images)
-        for same_density in _grouped(same_search, lambda dat: (dat.k, dat.estimator)):
-            density = _variant(fitted, any_of(same_density)).density_of(neighbors)
+    fitted = replace(any_of(family)).fit(prompts, pool)
+    for same_search in _grouped(family, lambda dat: (dat.metric, dat.shortlist)):
+        widest = _variant(fitted, max(same_search.values(), key=lambda dat: dat.k))
+        by_density = list(_grouped(same_search, lambda dat: (dat.k, dat.estimator)))
+        if widest.uses_shortlist:  # which depends on lambda, so only the fit is shared
+            for same_density in by_density:
+                first = _variant(fitted, any_of(same_density))
+                for index, dat in same_density.items():
+                    yield index, _variant(first, dat).score(Queries(images))
+            continue
+        cosines, class_cosines = fitted.cosines(images), images @ fitted.classes.T
+        kinds = [(dat.k, dat.estimator) for dat in map(any_of, by_density)]
+        densities = widest.densities(images, kinds).unbind(1)
+        for same_density, density in zip(by_density, densities, strict=True):
             for same_lambda in _grouped(same_density, lambda dat: dat.lambda_):
-                group_scores = _variant(fitted, any_of(same_lambda)).group_scores(cosines, density)
+                group_scores = _variant(widest, any_of(same_lambda)).group_scores(cosines, density)
                 for index, dat in same_lambda.items():
-                    yield index, _variant(fitted, dat).class_scores(class_cosines, group_scores)
+                    yield index, _variant(widest, dat).class_scores(class_cosines, group_scores)
 
 
 def _variant(fitted: Dat, unfitted: Dat) -> Dat:

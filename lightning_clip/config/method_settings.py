@@ -17,6 +17,11 @@ def method_class(name: str) -> Any:
     """The class behind a built-in name, or behind package.module.Class."""
     if name in CATALOG:
         return resolve_name(f"{BUILT_IN}.{CATALOG[name].path}")
+    if name == "dat_ensemble":
+        raise UserError(
+            "dat_ensemble is now part of dat. Write dat in its place, under methods, settings and "
+            "sweep.method, and herdings in place of its setting sets."
+        )
     if "." not in name:
         raise UserError(f"There is no method {name!r}. {suggest(name, CATALOG)}")
     try:

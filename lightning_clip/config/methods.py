@@ -24,6 +24,10 @@ class NoSettings:
 class DatSettings:
     n: Annotated[int, Field(ge=2)] = 56
     """References per group."""
+    herdings: PositiveInt = 64
+    """Choices of references to average over. 1 is the paper's method, with nothing added."""
+    shortlist: PositiveInt = 8
+    """Groups in which each image's density is measured. In any others it is estimated."""
     k: PositiveInt = 10
     """Neighbours in the density estimate."""
     lambda_: NonNegative = 10.0
@@ -39,12 +43,6 @@ class DatSettings:
 class DatStarSettings(DatSettings):
     wordings: tuple[str, ...] = ()
     """Those of task.attribute_wordings to infer the attribute by. By default, all."""
-
-
-@dataclass
-class DatEnsembleSettings(DatSettings):
-    sets: PositiveInt = 16
-    """Random reference sets per group."""
 
 
 @dataclass
@@ -115,7 +113,6 @@ CATALOG = {
     "roboshot": BuiltIn("roboshot:RoboShot", RoboShotSettings),
     "linear_probe": BuiltIn("linear_probe:LinearProbe", LinearProbeSettings),
     "dfr": BuiltIn("dfr:Dfr", DfrSettings),
-    "dat_ensemble": BuiltIn("dat_ensemble:DatEnsemble", DatEnsembleSettings),
     "label_free": BuiltIn("label_free:LabelFree", LabelFreeSettings),
     "balanced": BuiltIn("balanced:Balanced", BalancedSettings),
     "balanced_star": BuiltIn("balanced_star:BalancedStar", BalancedSettings),

@@ -12,15 +12,18 @@ from lightning_clip.config.methods import BalancedSettings
 from lightning_clip.console import log
 from lightning_clip.methods.balanced import Balanced, HeldOut
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
-from lightning_clip.methods.dat import MIN_REFERENCES, Dat
+from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.group_prompts import GroupPrompts
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.groups import rows_by_group
+from lightning_clip.methods.parts.references import MIN_REFERENCES
+from lightning_clip.methods.parts.sampling import FOLDS
 from lightning_clip.methods.prompts import Prompts
 from lightning_clip.methods.zero_shot import ZeroShot
 
 LAMBDAS = (10.0, 1.0)  # the two that DAT's paper uses
+TRIAL_HERDINGS = 4  # enough to tell whether DAT leads clearly
 IMAGINED_ROWS = 10  # at the mean accuracy, so that a tiny group is not the worst by chance
 REQUIRED_LEAD = 2  # standard errors by which a rival must beat balanced
 
@@ -78,7 +81,8 @@ def _rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Can
     }
     for name, method in unsupervised.items():
         yield name, method, method.score(Queries(held.pool.embeddings)).argmax(1)
-    if len(held.pool.labels.unique()) == len(prompts.task.classes):
+    fills_folds = len(held.pool) >= FOLDS * len(held.pool.groups().unique())
+    if fills_folds and len(held.pool.labels.unique()) == len(prompts.task.classes):
         yield from _dat_rivals(prompts, balanced, held)
 
 
@@ -91,12 +95,10 @@ def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator
         members = rows_by_group(prompts.task, rest.labels, rest.attributes)
         if max(map(len, members)) < MIN_REFERENCES:
             return
-        dat = Dat().fit_groups(prompts, rest, members)
-        cosines, density = dat.cosines(embeddings), dat.density(embeddings)
-        class_cosines = embeddings @ dat.classes.T
+        dat = Dat(herdings=TRIAL_HERDINGS).fit_groups(prompts, rest, members)
         for index, lambda_ in enumerate(LAMBDAS):
-            group_scores = dat.variant(lambda_=lambda_).group_scores(cosines, density)
-            predictions[index, inside] = dat.class_scores(class_cosines, group_scores).argmax(1)
+            scores = dat.variant(lambda_=lambda_).score(Queries(embeddings))
+            predictions[index, inside] = scores.argmax(1)
     for lambda_, predicted in zip(LAMBDAS, predictions, strict=True):
         yield f"dat with lambda {lambda_:g}", Dat(lambda_=lambda_, pool=balanced.pool), predicted
 

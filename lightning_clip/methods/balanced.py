@@ -14,6 +14,7 @@ from lightning_clip.config.methods import BalancedSettings
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes
+from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
 from lightning_clip.methods.prompts import Prompts
 
@@ -38,20 +39,27 @@ class Balanced(BalancedSettings, Method):
         """Fit, and return the held-out predictions that come with it."""
         self.check_pool(pool.labels)
         has_label = pool.labels != UNKNOWN
-        labelled = with_attributes(prompts, pool[has_label])
+        labelled = with_attributes(prompts, pool.labelled())
 
         attributes = pool.attributes.masked_scatter(has_label, labelled.attributes)
         self.prior = LabelFree()
-        prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes))[has_label]
+        prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes))
 
         self.seen, labels = labelled.labels.unique(return_inverse=True)  # K classes have an image
-        model = GroupDiscriminant(replace(labelled, labels=labels), prior[:, self.seen])
+        in_pool = has_label.nonzero().flatten()
+        model = GroupDiscriminant(
+            replace(labelled, labels=labels), lambda rows: prior(in_pool[rows])[:, self.seen]
+        )
         self.weight, self.bias, logits = model.solve()  # [D + K, K], [K]
         return HeldOut(labelled[model.held_rows], model.held_folds, self.seen[logits.argmax(1)])
 
     def score(self, queries: Queries) -> Tensor:
         """Log probabilities. A class with no labelled image keeps the prior's."""
-        prior = self.prior.score(queries).log_softmax(1)
-        logits = joined(queries.embeddings, prior[:, self.seen]) @ self.weight + self.bias
+        width = queries.embeddings.shape[1] + self.prior.class_count
+        return by_blocks(self._log_probabilities, queries.embeddings, width=width)
+
+    def _log_probabilities(self, embeddings: Tensor) -> Tensor:
+        prior = self.prior.score(Queries(embeddings)).log_softmax(1)
+        logits = joined(embeddings, prior[:, self.seen]) @ self.weight + self.bias
         among_seen = logits.log_softmax(1) + prior[:, self.seen].logsumexp(1, keepdim=True)
         return prior.index_copy(1, self.seen, among_seen)

@@ -42,8 +42,9 @@ class Pool:
         return replace(self, **chosen)
 
     def labelled(self) -> "Pool":
-        """The rows that have a class."""
-        return self[self.labels != UNKNOWN]
+        """The rows that have a class; no copy if all do."""
+        known = self.labels != UNKNOWN
+        return self if known.all() else self[known]
 
     def groups(self) -> Tensor:
         """[N]: a number for each pair of class and attribute, in a pool that has no blank."""
@@ -99,7 +100,10 @@ class Method(ABC):
 
     @abstractmethod
     def score(self, queries: Queries) -> Tensor:
-        """[N, C]; the highest wins, ties go to the lowest index. A row depends on itself alone."""
+        """[N, C]; the highest wins, ties go to the lowest index. A row depends on itself alone.
+
+        What is wider than an embedding or the result is worked out in blocks of rows.
+        """
 
     def references(self) -> Tensor | None:
         """The pool embeddings [R, D] that the fitted method compares against, if it keeps any."""

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize
 
 from lightning_clip.config.blip import BlipClipSettings
 from lightning_clip.config.method_settings import method_name
@@ -19,6 +19,7 @@ from lightning_clip.console import log
 from lightning_clip.errors import some
 from lightning_clip.methods.base import Input, Method, Pool, Queries
 from lightning_clip.methods.parts.attributes import attribute_span
+from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.parts.subspaces import without
 from lightning_clip.methods.prompts import Prompts
 from sphere_knn import DensityIndex
@@ -44,8 +45,8 @@ class BlipClip(BlipClipSettings, Method):
     def remember(self, prompts: Prompts, pool: Pool) -> Self:
         """`fit` without its checks, for a pool whose classes are all known."""
         assert pool.captions is not None
-        labels = one_hot(pool.labels, len(prompts.task.classes)).float()
-        sets = [_distinct(captions, labels) for captions in self._sets(pool.captions).unbind(1)]
+        labels, count = pool.labels, len(prompts.task.classes)
+        sets = [_distinct(rows, labels, count) for rows in self._sets(pool.captions).unbind(1)]
         self.sizes = [len(captions) for captions, _ in sets]
         self.captions = torch.cat([captions for captions, _ in sets])  # [R, D], set after set
         self.counts = torch.cat([counts for _, counts in sets])  # [R, C]
@@ -56,7 +57,12 @@ class BlipClip(BlipClipSettings, Method):
 
     def score(self, queries: Queries) -> Tensor:
         """[N, C]: each class's share of the vote."""
-        sets = without(self.queries(queries), self.spurious).unbind(1)
+        points = self.queries(queries)
+        width = max((self.neighbors + 1) * self.counts.shape[1], points.shape[1:].numel())
+        return by_blocks(self._shares, points, width=width)
+
+    def _shares(self, queries: Tensor) -> Tensor:
+        sets = without(queries, self.spurious).unbind(1)
         shares = []
         for points, index, counts in zip(
             sets, self._indices, self.counts.split(self.sizes), strict=True
@@ -102,10 +108,11 @@ class BlipClipCaption(BlipClip):
         return self._sets(queries.captions)
 
 
-def _distinct(captions: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, D] and one-hot [N, C] -> the distinct rows [R, D], and their class counts [R, C]."""
+def _distinct(captions: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """[N, D] and [N] -> the distinct rows [R, D], and their class counts [R, C]."""
     rows, inverse = captions.unique(dim=0, return_inverse=True)
-    return rows, labels.new_zeros(len(rows), labels.shape[1]).index_add(0, inverse, labels)
+    counts = rows.new_zeros(len(rows), classes)
+    return rows, counts.index_put_((inverse, labels), rows.new_ones(()), accumulate=True)
 
 
 def _plain_votes(counts: Tensor, k: int) -> Tensor:

@@ -2,13 +2,17 @@
 
 For an image z, a class y, and M attributes a, with s the cosine to a prompt:
 
-    1. R[y, a]  = n of the group's images, picked by herding                     `choose`
+    1. R[y, a]  = n of the group's images, picked by herding                     `References`
     2. D[y, a]  = mean of kdist(z) / kdist(o) over z's k nearest o in R[y, a]    `density`
     3. t[y, a]  = s[y, a] / (D[y, a] + epsilon) ^ lambda                         `group_scores`
     4. score[y] = max(max_a t[y, a], (sum_a t[y, a] + s[y]) / (M + 1))           `class_scores`
+
+Each of herding's choices steers the later ones, so rounding changes R. D is therefore the
+geometric mean over many herdings, unless `herdings` is 1.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -21,19 +25,21 @@ from lightning_clip.console import log
 from lightning_clip.errors import UserError, some
 from lightning_clip.methods.base import Input, Method, Pool, Queries
 from lightning_clip.methods.group_prompts import group_cosines, group_embeddings
+from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.parts.groups import group_names, rows_by_group
-from lightning_clip.methods.parts.herding import herd
+from lightning_clip.methods.parts.references import MIN_REFERENCES, References
+from lightning_clip.methods.parts.shortlist import PartialDensity, geometric_mean
 from lightning_clip.methods.prompts import Prompts
-from sphere_knn import DensityIndex, Neighbors
+from sphere_knn import DensityIndex, Estimator
 
 EPSILON = 1e-6
-MIN_REFERENCES = 2  # a lone reference has no neighbour to take a density from
+VARIANT_SETTINGS = ("k", "lambda_", "estimator", "metric", "aggregation", "shortlist")
+"""Those that `Dat.variant` can change after the fit."""
 
 
 @dataclass
 class Dat(DatSettings, Method):
     uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
-    fixed: ClassVar[tuple[str, ...]] = ("pool",)  # settings that a variant cannot change
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self.check_pool(pool.labels)
@@ -43,31 +49,55 @@ class Dat(DatSettings, Method):
 
     def fit_groups(self, prompts: Prompts, pool: Pool, members: list[Tensor]) -> Self:
         """Fit on each group's rows of the pool, unchecked."""
-        chosen = [
-            self.choose(pool, rows) if len(rows) >= MIN_REFERENCES else rows[:0] for rows in members
-        ]
-        self.sizes = [len(rows) for rows in chosen]  # [C * M]; 0 for a group that is left out
-        self.keep(pool.embeddings, torch.cat(chosen))
         self.classes = prompts.classes  # [C, D]
         self.groups = group_embeddings(prompts)  # [C, M, D]
-        vars(self).pop("_index", None)  # an earlier fit's
+        if self.herdings == 1:
+            chosen = References.single(pool, members, self.n)
+        else:
+            chosen = References.steady(pool, members, self.n, self.herdings, len(self.classes))
+        self.bank, self.owners, self.centres = chosen.bank, chosen.owners, chosen.centres
+        self.picks, self.sizes, self.sets = chosen.picks, chosen.sizes, chosen.sets
+        for derived in ("_references", "_index", "_partial"):  # an earlier fit's
+            vars(self).pop(derived, None)
         return self
 
     def score(self, queries: Queries) -> Tensor:
         embeddings = queries.embeddings
-        group_scores = self.group_scores(self.cosines(embeddings), self.density(embeddings))
+        if not self.uses_shortlist:
+            width = max(8 * len(self.sizes), sum(self.sets))  # 8: several tensors, in float64
+            return by_blocks(lambda z: self._scores(z, self.density(z)), embeddings, width=width)
+
+        def contenders(z: Tensor) -> Tensor:
+            rough = self._partial.rough(z).unflatten(1, self.groups.shape[:2])
+            scores = self.group_scores(self.cosines(z), rough).flatten(1)
+            return scores.topk(self.shortlist).indices.to(z.device)
+
+        def scores(z: Tensor, groups: Tensor, measured: Tensor) -> Tensor:
+            density = self._partial.completed(z, groups, measured)
+            return self._scores(z, density.unflatten(1, self.groups.shape[:2]))
+
+        listed = by_blocks(contenders, embeddings, width=8 * len(self.sizes))
+        measured = self.density_in(embeddings, listed)
+        return by_blocks(scores, embeddings, listed, measured, width=8 * len(self.sizes))
+
+    @property
+    def uses_shortlist(self) -> bool:
+        return self.herdings > 1 and len(self.sizes) > self.shortlist
+
+    def _scores(self, embeddings: Tensor, density: Tensor) -> Tensor:
+        group_scores = self.group_scores(self.cosines(embeddings), density)
         scores = self.class_scores(embeddings @ self.classes.T, group_scores)
         return scores.to(embeddings) if embeddings.is_mps else scores  # see `_double`
 
-    # The four steps.
-
-    def choose(self, pool: Pool, rows: Tensor) -> Tensor:
-        """Those of a group's rows that become its references."""
-        return rows[herd(pool.embeddings[rows], self.n)]
+    # The steps.
 
     def density(self, embeddings: Tensor) -> Tensor:
         """[N, C, M]; larger is sparser, and infinite for a group that is left out."""
-        return self.by_group(self._index.score(embeddings, estimator=self.estimator))
+        return self._by_group(self._index.score(embeddings, estimator=self.estimator))
+
+    def density_in(self, embeddings: Tensor, groups: Tensor) -> Tensor:
+        """[N, T]: `density` in each image's own `groups` [N, T], none of which is left out."""
+        return self._partial.measure(embeddings, groups)
 
     def group_scores(self, cosines: Tensor, density: Tensor) -> Tensor:
         """[N, C, M], float64; minus infinity for a group that is left out."""
@@ -85,7 +115,7 @@ class Dat(DatSettings, Method):
         scores = {"max": best, "average": average, "full": best.maximum(average)}
         return scores[self.aggregation].nan_to_num()
 
-    # What the steps read. `dat_star` and `dat_ensemble` override some of these.
+    # What the steps read. `dat_star` overrides the first.
 
     def pool_attributes(self, prompts: Prompts, pool: Pool) -> Tensor:
         return pool.attributes
@@ -94,24 +124,34 @@ class Dat(DatSettings, Method):
         """[N, C, M], with the group prompts."""
         return group_cosines(embeddings, self.groups)
 
-    def keep(self, embeddings: Tensor, chosen: Tensor) -> None:
-        self.bank = embeddings[chosen]  # [R, D], group after group
-
     def references(self) -> Tensor:
-        return torch.cat(self.reference_sets())
+        return self.bank
 
     def reference_sets(self) -> list[Tensor]:
-        """What the index holds: the references of each group that is not left out."""
-        return [rows[: self.n] for rows in self.bank.split(self.sizes) if len(rows)]
+        """What the index holds: every set of each group that is not left out."""
+        groups = (self._references.of_group(g) for g, size in enumerate(self.sizes) if size)
+        return [points[rows] for points, sets in groups for rows in sets]
+
+    @cached_property
+    def _references(self) -> References:
+        return References(*(getattr(self, field.name) for field in fields(References)))
 
     @cached_property
     def _index(self) -> DensityIndex:
         return DensityIndex(self.reference_sets(), k=self.k, metric=self.metric)
 
-    def by_group(self, scores: Tensor) -> Tensor:
+    @cached_property
+    def _partial(self) -> PartialDensity:
+        return PartialDensity(self._references, self.k, self.metric, self.estimator)
+
+    def _by_group(self, scores: Tensor) -> Tensor:
         """[N, reference sets] -> [N, C, M], with the groups that are left out put back."""
+        kept = [group for group, size in enumerate(self.sizes) if size]
+        if scores.shape[1] > len(kept):
+            parts = scores.split([self.sets[group] for group in kept], 1)
+            scores = torch.stack([geometric_mean(part) for part in parts], 1)
         density = scores.new_full((len(scores), len(self.sizes)), torch.inf)
-        density[:, [group for group, size in enumerate(self.sizes) if size]] = scores
+        density[:, kept] = scores
         return density.unflatten(1, self.groups.shape[:2])
 
     def _check_sizes(self, names: list[str], members: list[Tensor]) -> None:
@@ -123,30 +163,40 @@ class Dat(DatSettings, Method):
                 f"{' and '.join(self.pool)}. Fill in more labels and attributes, or use balanced, "
                 "which works with few."
             )
-        if small:
+        if small and self.herdings == 1:
             log.warning(
                 f"{method_name(self)} leaves out groups with under two images: {some(small)}."
             )
+        elif small:
+            log.warning(
+                f"{method_name(self)} guesses from other groups where those with under two images "
+                f"lie: {some(small)}."
+            )
 
-    # For sweeps, which fit once at their largest n, and search once at their largest k.
+    # For sweeps, which fit once for all variants, and search once at their largest k.
 
     def variant(self, **settings: Any) -> Self:
-        """What fitting with other settings would give, for the same pool and no larger n."""
+        """What fitting on the same pool with other `VARIANT_SETTINGS` would give."""
         other = replace(self, **settings)
-        if other.n > self.n or any(getattr(other, key) != getattr(self, key) for key in self.fixed):
-            raise ValueError(f"A larger n, or another {' or '.join(self.fixed)}, needs a new fit.")
+        for name in settings.keys() - VARIANT_SETTINGS:
+            if getattr(other, name) != getattr(self, name):
+                raise ValueError(f"Another {name} needs a new fit.")
         vars(other).update(self.state())
-        if (other.n, other.k, other.metric) == (self.n, self.k, self.metric):
-            other._index = self._index
+        if (other.k, other.metric, other.estimator) == (self.k, self.metric, self.estimator):
+            other._partial = self._partial
+            if not self.uses_shortlist:
+                other._index = self._index
         return other
 
-    def neighbors(self, embeddings: Tensor) -> Neighbors:
-        return self._index.neighbors(embeddings)
+    def densities(self, embeddings: Tensor, kinds: Sequence[tuple[int, Estimator]]) -> Tensor:
+        """[N, kinds, C, M]: `density` at each k, none above this one's, and estimator."""
 
-    def density_of(self, neighbors: Neighbors) -> Tensor:
-        """`density`, from the `neighbors` of a variant with this n and metric and no smaller k."""
-        nearest = Neighbors(neighbors.distances[..., : self.k], neighbors.indices[..., : self.k])
-        return self.by_group(self._index.score_neighbors(nearest, self.estimator))
+        def of_one_search(z: Tensor) -> Tensor:
+            found = self._index.neighbors(z)
+            each = (self._index.score_neighbors(found, estimator, k) for k, estimator in kinds)
+            return torch.stack([self._by_group(scores) for scores in each], 1)
+
+        return by_blocks(of_one_search, embeddings, width=sum(self.sets) * self.k)
 
 
 def _double(values: Tensor) -> Tensor:

@@ -11,13 +11,13 @@ from lightning_clip.errors import UserError, suggest
 from lightning_clip.methods.base import Input, Pool
 from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.parts.attributes import attribute_embeddings
+from lightning_clip.methods.parts.blocks import nearest_prompts
 from lightning_clip.methods.prompts import Prompts
 
 
 @dataclass
 class DatStar(DatStarSettings, Dat):
     uses: ClassVar[frozenset[Input]] = frozenset({"class"})
-    fixed: ClassVar[tuple[str, ...]] = ("pool", "wordings")
 
     def check(self, task: Task) -> None:
         known = [word for words in task.attribute_wordings.values() for word in words]
@@ -39,4 +39,4 @@ class DatStar(DatStarSettings, Dat):
         worded = Prompts(
             prompts.task.model_copy(update={"attribute_wordings": kept}), prompts.embed
         )
-        return (pool.embeddings @ attribute_embeddings(worded).T).argmax(1)
+        return nearest_prompts(pool.embeddings, attribute_embeddings(worded))

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Method, Pool, Queries
+from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.parts.groups import best_by_parent
 from lightning_clip.methods.prompts import Prompts
 
@@ -28,5 +29,7 @@ class FineGrained(Method):
         return self
 
     def score(self, queries: Queries) -> Tensor:
-        cosines = queries.embeddings @ self.subclasses.T
-        return best_by_parent(cosines, self.parents, self.class_count)
+        def best_subclasses(embeddings: Tensor) -> Tensor:
+            return best_by_parent(embeddings @ self.subclasses.T, self.parents, self.class_count)
+
+        return by_blocks(best_subclasses, queries.embeddings, width=len(self.subclasses))

@@ -6,6 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from lightning_clip.methods.base import Method, Pool, Queries
+from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.prompts import Prompts
 
 
@@ -26,4 +27,7 @@ class GroupPrompts(Method):
         return self
 
     def score(self, queries: Queries) -> Tensor:
-        return group_cosines(queries.embeddings, self.groups).amax(2)
+        def best_groups(embeddings: Tensor) -> Tensor:
+            return group_cosines(embeddings, self.groups).amax(2)
+
+        return by_blocks(best_groups, queries.embeddings, width=self.groups.shape[:2].numel())

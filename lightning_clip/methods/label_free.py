@@ -5,6 +5,7 @@
 3. In turn, guess each image's name, and add the names' image prototypes to their prompts.
 """
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Self
@@ -16,14 +17,9 @@ from torch.nn.functional import one_hot
 from lightning_clip.config.methods import LabelFreeSettings
 from lightning_clip.methods.base import Method, Pool, Queries
 from lightning_clip.methods.parts.attributes import attribute_span, with_attributes
+from lightning_clip.methods.parts.blocks import BLOCK, by_blocks
 from lightning_clip.methods.parts.effects import SoftModel
-from lightning_clip.methods.parts.sampling import (
-    CHUNK,
-    FOLDS,
-    SAMPLE,
-    random_rows,
-    stratified_folds,
-)
+from lightning_clip.methods.parts.sampling import FOLDS, SAMPLE, random_rows, stratified_folds
 from lightning_clip.methods.parts.subspaces import without
 from lightning_clip.methods.prompts import Prompts
 
@@ -42,37 +38,51 @@ class LabelFree(LabelFreeSettings, Method):
         self._adapt(prompts, pool)
         return self
 
-    def cross_fit(self, prompts: Prompts, pool: Pool) -> Tensor:
-        """Fit, and score the pool, [N, C], as if its images were new.
+    def cross_fit(self, prompts: Prompts, pool: Pool) -> Callable[[Tensor], Tensor]:
+        """Fit, and return what scores any rows of the pool, [rows, C], as if they were new.
 
         An image that helped to make a prototype would score far more surely than a new one does.
         """
-        adapted = self._adapt(prompts, pool)
-        scores = torch.cat([self.score(Queries(part)) for part in pool.embeddings.split(CHUNK)])
-        if adapted is None:
+        models, model_of_row = [self], torch.zeros(len(pool), dtype=torch.int64)
+        if adapted := self._adapt(prompts, pool):
+            rows, prototypes = adapted
+            names = self._best(self.name_logits, prototypes.embeddings)
+            folds = stratified_folds(names, pool.units[rows], FOLDS, pool.seed)
+            for fold in folds.unique():
+                held, other = folds == fold, copy(self)
+                if not held.all():
+                    other.weight, other.bias = prototypes.added(self, held)
+                    model_of_row[rows[held]] = len(models)
+                    models.append(other)
+
+        def scores_of(rows: Tensor) -> Tensor:
+            scores = torch.empty(len(rows), self.class_count)
+            for number, model in enumerate(models):
+                own = model_of_row[rows] == number
+                scores[own] = model.score(Queries(pool.embeddings[rows[own]]))
             return scores
-        rows, prototypes = adapted
-        embeddings = pool.embeddings[rows]
-        guesses = self.name_logits(embeddings).exp()
-        folds = stratified_folds(guesses.argmax(1), pool.units[rows], FOLDS, pool.seed)
-        for fold in folds.unique():
-            held, other = folds == fold, copy(self)
-            if not held.all():
-                other.weight, other.bias = prototypes.added(guesses, held)
-                scores[rows[held]] = other.score(Queries(embeddings[held]))
-        return scores
+
+        return scores_of
 
     def score(self, queries: Queries) -> Tensor:
-        return self.class_logits(self.name_logits(queries.embeddings))
+        return by_blocks(self.class_logits, queries.embeddings, width=len(self.parents))
 
     def name_logits(self, embeddings: Tensor) -> Tensor:
         """[N, S] log probabilities of the subclasses, or of the classes where there are none."""
         return (embeddings @ self.weight + self.bias).log_softmax(1).clamp_min(MIN_LOGIT)
 
-    def class_logits(self, name_logits: Tensor) -> Tensor:
+    def class_logits(self, embeddings: Tensor) -> Tensor:
         """[N, C] from the total probability of a class's names, discounted for their number."""
-        members = one_hot(self.parents, self.class_count).float()
-        return (name_logits.exp() @ (members / members.sum(0).sqrt())).log()
+        probabilities = self.name_logits(embeddings).exp()
+        discounts = 1 / self.parents.bincount(minlength=self.class_count).float().sqrt()
+        if len(self.parents) * self.class_count <= BLOCK // 16:  # then a product is quicker
+            members = one_hot(self.parents, self.class_count) * discounts
+            return (probabilities @ members).log()
+        totals = probabilities.new_zeros(len(embeddings), self.class_count)
+        return (totals.index_add_(1, self.parents, probabilities) * discounts).log()
+
+    def _best(self, logits: Callable[[Tensor], Tensor], embeddings: Tensor) -> Tensor:
+        return by_blocks(lambda rows: logits(rows).argmax(1), embeddings, width=len(self.parents))
 
     def _adapt(self, prompts: Prompts, pool: Pool) -> tuple[Tensor, "_Prototypes"] | None:
         """Expectation-maximisation from the prompts. Returns the rows it used, and their model.
@@ -87,29 +97,33 @@ class LabelFree(LabelFreeSettings, Method):
         if len(pool) < 2:
             return None
         rows = random_rows(len(pool), SAMPLE, pool.seed)
-        embeddings = pool.embeddings[rows]
-        guessed = replace(pool[rows], labels=self.score(Queries(embeddings)).argmax(1))
+        sample = pool[rows]
+        embeddings = sample.embeddings
+        guessed = replace(sample, labels=self._best(self.class_logits, embeddings))
         attributes = one_hot(with_attributes(prompts, guessed).attributes).float()
         model = SoftModel(without(embeddings, spurious))
         # Centring offsets a prompt that suits every image. But the mean of a small pool says more
         # of which classes happen to be in it, and would spoil prompts that were right.
         self.bias = -CENTRING / model.doubt * model.centre @ self.weight
-        prototypes = _Prototypes(model, attributes, self.weight, self.bias)
+        prototypes = _Prototypes(model, embeddings, attributes, self.weight, self.bias)
         for _ in range(ROUNDS):
-            self.weight, self.bias = prototypes.added(self.name_logits(embeddings).exp())
+            self.weight, self.bias = prototypes.added(self)
         return rows, prototypes
 
 
 @dataclass(frozen=True)
 class _Prototypes:
     model: SoftModel
+    embeddings: Tensor  # [N, D]
     attributes: Tensor  # [N, M]
     text_weight: Tensor  # [D, S]
     text_bias: Tensor  # [S]
 
-    def added(self, guesses: Tensor, held: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Weight and bias of the prompts, plus those of the images guessed, [N, S], to match."""
-        effects = self.model.effects(guesses, self.attributes, held)
+    def added(self, guesser: LabelFree, held: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Weight and bias of the prompts, plus those of the images that are guessed to match."""
+        effects = self.model.effects(
+            lambda rows: guesser.name_logits(self.embeddings[rows]).exp(), self.attributes, held
+        )
         weight, bias = effects.discriminant(SHRINKAGE * self.model.doubt, SUPPRESSION)
         bias -= self.model.centre @ weight
         return self.text_weight + IMAGE_WEIGHT * weight, self.text_bias + IMAGE_WEIGHT * bias

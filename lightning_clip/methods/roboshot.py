@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 from lightning_clip.config.methods import Pairs, RoboShotSettings
 from lightning_clip.config.task import Task
 from lightning_clip.methods.base import Method, Pool, Queries
+from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.parts.groups import need_attributes
 from lightning_clip.methods.parts.subspaces import orthonormal, span_of_differences, without
 from lightning_clip.methods.prompts import Prompts
@@ -30,8 +31,11 @@ class RoboShot(RoboShotSettings, Method):
         return self
 
     def score(self, queries: Queries) -> Tensor:
+        return by_blocks(self._cosines, queries.embeddings, width=max(self.classes.shape))
+
+    def _cosines(self, embeddings: Tensor) -> Tensor:
         # Steps along orthonormal directions commute, and one normalisation does for all.
-        cleaned = without(queries.embeddings, self.removed)
+        cleaned = without(embeddings, self.removed)
         boosted = cleaned + cleaned @ self.amplified.T @ self.amplified
         return normalize(boosted, dim=1) @ self.classes.T
 

@@ -14,6 +14,7 @@ from lightning_clip.config.methods import TrainPoolSettings
 from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.parts.groups import need_attributes
 from lightning_clip.methods.prompts import Prompts
 
@@ -39,8 +40,13 @@ class Tie(TrainPoolSettings, Method):
                 "Use tie_star, which infers them."
             )
         own = attributes[known]
-        cosines = (pool.embeddings @ self.attributes.T)[known, own]  # each with its own prompt
-        totals = own.bincount(weights=cosines, minlength=len(self.attributes))
+        cosines = by_blocks(  # each with its own prompt
+            lambda rows, attribute: (rows * self.attributes[attribute]).sum(1),
+            pool.embeddings,
+            attributes,
+            width=pool.embeddings.shape[1],
+        )
+        totals = own.bincount(weights=cosines[known], minlength=len(self.attributes))
         counts = own.bincount(minlength=len(self.attributes))
         self.shifts = totals / counts.clamp_min(1)  # [M]; 0 for an attribute with no image
         return self
@@ -51,7 +57,10 @@ class Tie(TrainPoolSettings, Method):
         return images.attributes
 
     def score(self, queries: Queries) -> Tensor:
-        attributes = self.attributes_of(queries)
+        embeddings, attributes = queries.embeddings, self.attributes_of(queries)
+        return by_blocks(self._cosines, embeddings, attributes, width=max(self.classes.shape))
+
+    def _cosines(self, embeddings: Tensor, attributes: Tensor) -> Tensor:
         shifts = self.shifts[attributes] * (attributes != UNKNOWN)  # a blank stays where it is
-        moved = queries.embeddings - shifts[:, None] * self.attributes[attributes]
+        moved = embeddings - shifts[:, None] * self.attributes[attributes]
         return moved @ self.classes.T

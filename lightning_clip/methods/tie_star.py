@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from lightning_clip.methods.base import Input, Pool, Queries
+from lightning_clip.methods.parts.blocks import nearest_prompts
 from lightning_clip.methods.tie import Tie
 
 
@@ -14,4 +15,4 @@ class TieStar(Tie):
     uses: ClassVar[frozenset[Input]] = frozenset()
 
     def attributes_of(self, images: Pool | Queries) -> Tensor:
-        return (images.embeddings @ self.attributes.T).argmax(1)
+        return nearest_prompts(images.embeddings, self.attributes)

@@ -137,12 +137,10 @@ def test_the_command_draws_62_classes_and_keeps_names_as_text(
     assert "&lt;script&gt;dog" in page
 
 
-def test_too_few_images_leave_out_figures_and_remove_old_ones(make_data, tmp_path):
+def test_too_few_images_leave_out_figures(make_data, tmp_path):
     found = findings_of(make_data({"test": 1}, attributes=()))
-    (tmp_path / "rivalry.png").touch()
     undrawn = [finding for finding in found.values() if not finding.numbers]
     assert [finding.name for finding in undrawn] == ["words", "rivalry", "mahalanobis"]
     write_findings(undrawn, "headline", "model", tmp_path)
     assert "<img" not in (tmp_path / "diagnose.html").read_text(encoding="utf-8")
     assert found["rivalry"].sentence.startswith("Not drawn")
-    assert not (tmp_path / "rivalry.png").exists()

@@ -51,6 +51,7 @@ def worst_group(data, method, split):
     [
         ("dat", {"n": [4, 12], "k": [2, 6], "estimator": ["slof", "lof", "knn"]}),
         ("dat", {"lambda_": [0, 3], "aggregation": ["max", "average"], "metric": ["chord"]}),
+        ("dat", {"herdings": [1, 3], "shortlist": [2, 8], "lambda_": [1, 9], "n": [6]}),
         ("dat_star", {"n": [5, 9], "metric": ["tangent", "chord"]}),
         ("balanced", {"pool": ["train"]}),
     ],
@@ -65,8 +66,8 @@ def test_shared_work_gives_what_separate_fits_give(make_data, name, grid):
 
 
 def test_neighbours_are_searched_once_for_each_n_and_split(make_data, monkeypatch):
-    searches, search = [], Dat.neighbors
-    monkeypatch.setattr(Dat, "neighbors", lambda d, z: searches.append(d.n) or search(d, z))
+    searches, search = [], Dat.densities
+    monkeypatch.setattr(Dat, "densities", lambda d, *z: searches.append(d.n) or search(d, *z))
     run(make_data(), {"k": [2, 3], "n": [4, 8], "lambda_": [1, 2], "estimator": ["slof", "knn"]})
     assert sorted(searches) == [4, 4, 8, 8]
 
@@ -110,7 +111,7 @@ def test_a_pool_of_one_unit_is_explained(make_data, edited):
 def test_a_warning_is_not_repeated_for_every_fit(make_data, edited, caplog):
     data = make_data()
     data = edited(data, attribute=data.table["attribute"] * data.table["label"])
-    run(data, {"k": [2, 3], "sets": [1]}, "dat_ensemble")
+    run(data, {"n": [4, 5], "herdings": [1]})
     assert caplog.text.count("leaves out groups") == 1
 
 
@@ -193,6 +194,10 @@ def test_the_shipped_ablations_make_up_the_whole_grid(configure):
     parts = ("lambda", "n", "k", "aggregation", "estimator", "pool")
     grids = [configure(f"ablation_{part}.yaml").sweep.grid for part in parts]
     assert {name: values for grid in grids for name, values in grid.items()} == whole.grid
+    assert all(
+        configure(f"ablation_{part}.yaml").settings["dat"]["herdings"] == "1"
+        for part in (*parts, "all")
+    )
     assert len(whole.points({})) == 7 * 3 * 5 * 3 * 3 * 2
 
 

@@ -1,4 +1,4 @@
-"""Version 1 of the classifier format, spelled out. A change that fails here needs a migration."""
+"""The classifier format, spelled out. A change that fails here needs a migration."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ import xxhash
 import lightning_clip
 
 BALANCED = "bias prior.bias prior.parents prior.weight seen weight"
-DAT = "bank classes groups sizes"
+DAT = "bank centres classes groups owners picks sets sizes"
 STATE = {
     "zero_shot": "classes",
     "group_prompts": "groups",
@@ -24,14 +24,13 @@ STATE = {
     "dfr": "bias centre chosen_c spread weight",
     "dat": DAT,
     "dat_star": DAT,
-    "dat_ensemble": f"{DAT} picks",
     "label_free": "bias class_count parents weight",
     "balanced": BALANCED,
     "balanced_star": BALANCED,
 }
 
 
-def test_methods_store_their_state_under_the_names_of_version_1(predict):
+def test_methods_store_their_state_under_the_names_of_version_2(predict):
     predict("--methods", f"[{', '.join(STATE)}]")
     for method, names in STATE.items():
         folder = Path("out/classifiers", method)

@@ -101,7 +101,7 @@ def test_a_missing_split_names_the_setting(world, name):
         world.fit(name, world.pool[world.pool.is_val])
 
 
-@pytest.mark.parametrize("name", ["dat", "dat_ensemble", "linear_probe", "dfr", "balanced"])
+@pytest.mark.parametrize("name", ["dat", "linear_probe", "dfr", "balanced"])
 def test_no_class_label_is_refused(world, name):
     blank = torch.full_like(world.pool.labels, UNKNOWN)
     with pytest.raises(UserError, match="needs class labels"):

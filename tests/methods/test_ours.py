@@ -72,12 +72,6 @@ def test_held_out_scores_do_not_see_copies_in_the_same_unit(world):
     assert held_out_accuracy(replace(copies, units=torch.arange(150))) > 0.95
 
 
-def test_reading_the_pool_in_pieces_changes_nothing(world, monkeypatch):
-    whole = world.scores(world.fit("balanced"))
-    monkeypatch.setattr("lightning_clip.methods.parts.discriminant.CHUNK", 17)
-    assert_close(world.scores(world.fit("balanced")), whole, atol=1e-2, rtol=1e-2)
-
-
 def test_the_classifier_does_not_grow_with_the_pool(make_world):
     def size(count):
         method = make_world([[count, 20], [20, count]]).fit("balanced")
@@ -116,4 +110,4 @@ def test_auto_keeps_balanced_unless_a_rival_is_clearly_better(make_world):
     auto = world.fit("auto")
     assert auto.choice.startswith("dat")
     assert world.worst_group(auto) > 0.8 > world.worst_group(world.fit("balanced"))
-    assert len(auto.references()) == 4 * 56
+    assert auto.chosen.sets == [64] * 4

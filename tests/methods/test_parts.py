@@ -23,7 +23,7 @@ def seeded(seed=0):
 def test_two_images_that_the_prompts_score_alike_do_not_magnify_them(make_world):
     pool = make_world([[1], [1]]).pool
     pool = replace(pool, attributes=torch.zeros_like(pool.labels))
-    weight, *_ = GroupDiscriminant(pool, torch.tensor([[0, 1], [0, 1.001]])).solve()
+    weight, *_ = GroupDiscriminant(pool, torch.tensor([[0, 1], [0, 1.001]]).__getitem__).solve()
     assert weight[-2:].abs().max() < 10
 
 
@@ -52,7 +52,9 @@ def test_effects_separate_a_class_from_the_attribute_it_goes_with():
     points = torch.stack([labels, 3 * attributes], 1) + 0.1 * torch.randn(
         4000, 2, generator=seeded(1)
     )
-    effects = SoftModel(points).effects(one_hot(labels).float(), one_hot(attributes).float())
+    effects = SoftModel(points).effects(
+        one_hot(labels).float().__getitem__, one_hot(attributes).float()
+    )
     assert_close(effects.classes.diff(dim=0), torch.tensor([[1.0, 0]]), atol=0.02, rtol=0)
     assert_close(effects.attributes.diff(dim=0), torch.tensor([[0, 3.0]]), atol=0.02, rtol=0)
     assert_close(effects.noise, 0.01 * torch.eye(2), atol=0.004, rtol=0)

@@ -20,14 +20,13 @@ def rivalry(subject: Subject) -> Finding:
     rows = subject.held_out(own)
     images = subject.data.embeddings[rows]
     dat = subject.dat.fit(subject.data.prompts, _pool(subject))
-    cosines, density = dat.cosines(images), dat.density(images)
-    measures = {  # each [N, G]
-        "cosine": cosines.flatten(1),
-        "density": density.flatten(1),
-        "dat": dat.group_scores(cosines, density).flatten(1),
-    }
-    rival = _rival(subject, own, subject.predictions[rows], measures["cosine"])
-    pairs = {name: (values[:, own], values[:, rival]) for name, values in measures.items()}
+    nearness = dat.cosines(images.mean(0, keepdim=True)).flatten()
+    rival = _rival(subject, own, subject.predictions[rows], nearness.tolist())
+    both = torch.tensor([own, rival])
+    cosines = images @ dat.groups.flatten(0, 1)[both].T
+    density = dat.density_in(images, both.expand(len(images), -1))
+    measures = {"cosine": cosines, "density": density, "dat": dat.group_scores(cosines, density)}
+    pairs = {name: values.unbind(1) for name, values in measures.items()}
     wins = {
         name: float((ours < theirs if name == "density" else ours > theirs).double().mean())
         for name, (ours, theirs) in pairs.items()
@@ -70,10 +69,9 @@ def _pool(subject: Subject) -> Pool:
     return Pool(data.embeddings[rows], labels, attributes, is_val, units, seed=data.seed)
 
 
-def _rival(subject: Subject, own: int, predictions: Tensor, cosines: Tensor) -> int:
+def _rival(subject: Subject, own: int, predictions: Tensor, nearness: list[float]) -> int:
     """Of the class that zero-shot most often answers wrongly, the group with the same attribute."""
     votes = predictions.bincount(minlength=len(subject.task.classes)).tolist()
-    nearness = cosines.mean(0).tolist()
     others = (g for g in subject.described if subject.label_of(g) != subject.label_of(own))
 
     def threat(group: int) -> tuple[int, bool, float]:

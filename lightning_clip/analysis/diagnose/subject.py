@@ -10,8 +10,9 @@ from torch import Tensor
 from lightning_clip.encoded import Encoded
 from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.dat import MIN_REFERENCES, Dat
+from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.parts.groups import group_names, rows_by_group
+from lightning_clip.methods.parts.references import MIN_REFERENCES
 from lightning_clip.methods.prompts import Prompts
 
 MIN_IMAGES = 5

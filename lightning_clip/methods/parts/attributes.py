@@ -1,12 +1,15 @@
 """Reading the spurious attribute off images that are not labelled with it."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.methods.base import UNKNOWN, Pool
+from lightning_clip.methods.parts.blocks import blocks
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
 from lightning_clip.methods.parts.sampling import SAMPLE, random_rows
 from lightning_clip.methods.parts.subspaces import span_of_differences
@@ -52,9 +55,10 @@ def with_attributes(prompts: Prompts, pool: Pool) -> Pool:
         # The first guess is rough, and would be swamped by each class's own attribute shares.
         strata = sample.labels if step else torch.zeros_like(sample.labels)
         guess = _mixture(sample.embeddings @ directions, strata, sample.attributes)
-        directions = _directions(model, sample.labels, guess)
+        directions = _directions(model, sample.labels, guess(slice(None)).float())
     guess = _mixture(pool.embeddings @ directions, pool.labels, pool.attributes)
-    return replace(pool, attributes=guess.argmax(1))
+    parts = blocks(len(pool), 8 * directions.shape[1])
+    return replace(pool, attributes=torch.cat([guess(rows).argmax(1) for rows in parts]))
 
 
 def _first_directions(prompts: Prompts, pool: Pool) -> Tensor:
@@ -70,30 +74,48 @@ def _first_directions(prompts: Prompts, pool: Pool) -> Tensor:
 
 def _directions(model: SoftModel, labels: Tensor, attributes: Tensor) -> Tensor:
     """[D, M] that tell the attributes apart within a class, from their probabilities [N, M]."""
-    effects = model.effects(one_hot(labels).float(), attributes)
+    classes = torch.arange(int(labels.max()) + 1)
+    effects = model.effects(lambda rows: (labels[rows, None] == classes).float(), attributes)
     floor = SHRINKAGE * model.doubt * effects.spread
     return linear_discriminant(effects.attributes, effects.noise, floor)[0]
 
 
-def _mixture(scores: Tensor, strata: Tensor, given: Tensor) -> Tensor:
-    """[N, M] probabilities from badly calibrated scores [N, M].
+def _mixture(scores: Tensor, strata: Tensor, given: Tensor) -> Callable[[slice], Tensor]:
+    """The probabilities [rows, M] of any rows, from badly calibrated scores [N, M].
 
     Expectation-maximisation of one Gaussian per attribute, with a shared covariance and shares
     that differ between `strata` [N]. Rows whose attribute is `given` [N] keep it.
     """
-    count = scores.shape[1]
-    scores = scores.double() - scores.mean(0)
-    points = scores[:, 1:] - scores[:, :1]  # only differences between attributes matter
-    points /= points.square().mean().sqrt().clamp_min(1e-12)
-    blank = (given == UNKNOWN)[:, None]
-    fixed = one_hot(given.clamp_min(0), count).double()
-    guess = one_hot(scores.argmax(1), count).double().where(blank, fixed)
+    count, centre = scores.shape[1], scores.mean(0)
+    parts = blocks(len(scores), 8 * count)  # several tensors, in float64
+
+    def centred(rows: slice) -> Tensor:
+        return scores[rows].double() - centre
+
+    def points(rows: slice) -> Tensor:  # only differences between attributes matter
+        return centred(rows)[:, 1:] - centred(rows)[:, :1]
+
+    def unless_given(guess: Tensor, rows: slice) -> Tensor:
+        fixed = one_hot(given[rows].clamp_min(0), count).double()
+        return guess.where((given[rows] == UNKNOWN)[:, None], fixed)
+
+    def first_guess(rows: slice) -> Tensor:
+        return unless_given(one_hot(centred(rows).argmax(1), count).double(), rows)
+
+    def next_guess(weight: Tensor, biases: Tensor, rows: slice) -> Tensor:
+        return unless_given((points(rows) @ weight + biases[strata[rows]]).softmax(1), rows)
+
+    scatter = torch.as_tensor(sum(part.T @ part for part in map(points, parts)))
+    floor = 1e-3 * (scatter.diagonal().mean() / len(scores)).clamp_min(1e-24)
+    guess: Callable[[slice], Tensor] = first_guess
     for _ in range(MIXTURE_STEPS):
-        totals = guess.T @ points
-        means = totals / guess.sum(0).clamp_min(1e-6)[:, None]
-        noise = (points.T @ points - totals.T @ means) / len(points)
-        weight, bias = linear_discriminant(means, noise, 1e-3)
-        shares = guess.new_ones(int(strata.max()) + 1, count).index_add(0, strata, guess)
-        logits = points @ weight + bias + shares.log()[strata]
-        guess = logits.softmax(1).where(blank, fixed)
-    return guess.float()
+        totals = scatter.new_zeros(count, count - 1)
+        sizes = scatter.new_zeros(int(strata.max()) + 1, count)
+        for rows in parts:
+            probabilities = guess(rows)
+            totals += probabilities.T @ points(rows)
+            sizes.index_add_(0, strata[rows], probabilities)
+        means = totals / sizes.sum(0).clamp_min(1e-6)[:, None]
+        weight, bias = linear_discriminant(means, (scatter - totals.T @ means) / len(scores), floor)
+        guess = partial(next_guess, weight, bias + sizes.log1p())
+    return guess

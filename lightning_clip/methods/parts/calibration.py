@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy
+
+from lightning_clip.methods.parts.blocks import blocks
 
 NEWTON_STEPS = 10
 MAX_STEP = 1.5  # a full Newton step can overshoot where the classes are separable
@@ -22,12 +24,14 @@ def blend(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, floa
     coefficients = torch.ones(count)
     truth = logits[torch.arange(len(labels)), labels]  # [N, K]
     for _ in range(NEWTON_STEPS):
-        probabilities = (logits @ coefficients).softmax(1)[..., None]
-        expected = (probabilities * logits).sum(1)  # [N, K]
-        deviations = logits - expected[:, None]
-        weighted = deviations * probabilities * weights[:, None, None]
-        hessian = weighted.flatten(0, 1).T @ deviations.flatten(0, 1) + torch.eye(count)
-        gradient = weights @ (expected - truth) + coefficients - 1
+        hessian, gradient = torch.eye(count), coefficients - 1
+        for rows in blocks(len(labels), logits.shape[1:].numel()):
+            probabilities = (logits[rows] @ coefficients).softmax(1)[..., None]
+            expected = (probabilities * logits[rows]).sum(1)  # [rows, K]
+            deviations = logits[rows] - expected[:, None]
+            weighted = deviations * probabilities * weights[rows, None, None]
+            hessian += weighted.flatten(0, 1).T @ deviations.flatten(0, 1)
+            gradient += weights[rows] @ (expected - truth[rows])
         step = torch.linalg.solve(hessian, gradient)
         coefficients -= step / (step.norm() / MAX_STEP).clamp_min(1)
     loss = weights @ cross_entropy(logits @ coefficients, labels, reduction="none")
@@ -41,10 +45,10 @@ def equalising_offsets(logits: Tensor, labels: Tensor, attributes: Tensor) -> Te
     width = int(attributes.max()) + 1
     groups = labels * width + attributes
     sizes = groups.bincount(minlength=classes * width)
-    own = one_hot(labels, classes).bool()
+    own = labels[:, None] == torch.arange(classes)
     for _ in range(OFFSET_STEPS):
         shifted = logits + offsets
-        margins = shifted[own] - shifted.masked_fill(own, -torch.inf).amax(1)
+        margins = shifted[own] - shifted.masked_fill_(own, -torch.inf).amax(1)
         soft_errors = (-margins / SMOOTHING).sigmoid() + 1e-3  # never 0, for the log below
         errors = groups.bincount(weights=soft_errors, minlength=len(sizes))
         typical = (errors / sizes).nanmean()

@@ -4,6 +4,7 @@ Its features are the embedding and a prior's class logits. Held-out scores choos
 how much of the prior to add on top, and the class offsets.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from operator import add
 
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from lightning_clip.methods.base import Pool
+from lightning_clip.methods.parts.blocks import block_rows
 from lightning_clip.methods.parts.calibration import blend, equalising_offsets
 from lightning_clip.methods.parts.effects import Effects, Moments
-from lightning_clip.methods.parts.sampling import CHUNK, FOLDS, even_rows, stratified_folds
+from lightning_clip.methods.parts.sampling import FOLDS, even_rows, stratified_folds
 
 SHRINKAGES = (3, 0.03, 0.15, 0.7, 15)  # the first wins a tie
 SUPPRESSION = 1  # see `Effects.discriminant`
@@ -28,26 +30,26 @@ def joined(embeddings: Tensor, prior: Tensor) -> Tensor:
 
 
 class GroupDiscriminant:
-    """For a pool with no blank and K classes, and the prior's logits [N, K].
+    """For a pool with no blank and K classes, and the prior's logits [rows, K] for any rows.
 
     One pass over the rows gives each fold's moments; all fits come from those.
     """
 
-    def __init__(self, pool: Pool, prior: Tensor) -> None:
+    def __init__(self, pool: Pool, prior: Callable[[Tensor], Tensor]) -> None:
         self.pool, self.prior = pool, prior
-        self.classes, self.width = prior.shape[1], int(pool.attributes.max()) + 1
+        self.classes, self.width = int(pool.labels.max()) + 1, int(pool.attributes.max()) + 1
         self.groups = pool.groups()
         folds = stratified_folds(self.groups, pool.units, FOLDS, pool.seed)
 
         self.sample = even_rows(self.groups, HELD_OUT, pool.seed)
         features = self._features(self.sample)
         self.centre = features.mean(0)
-        self.scale = self._scale(features - self.centre)
+        self.scale = self._scale(features.sub_(self.centre))
 
         weights = _row_weights(self.groups)
         self.moments: dict[int, Moments] = {}
         for fold in folds.unique().tolist():
-            chunks = (folds == fold).nonzero().flatten().split(CHUNK)
+            chunks = (folds == fold).nonzero().flatten().split(block_rows(len(self.centre)))
             self.moments[fold] = reduce(
                 add, (self._moments(rows, weights[rows]) for rows in chunks)
             )
@@ -59,14 +61,14 @@ class GroupDiscriminant:
         """Weight [D + K, K], bias [K], and the held-out logits of `held_rows`."""
         rows = self.held_rows
         if not len(rows):
-            return *self._unvalidated(), self.prior[:0]
-        prior = _centred(self.prior[rows])
+            return *self._unvalidated(), torch.empty(0, self.classes)
+        prior = _centred(self.prior(rows))
         trials = []
         for shrinkage, learnt in zip(SHRINKAGES, self._held_out_logits(), strict=True):
-            both = torch.stack([_centred(learnt), prior], 2)
-            coefficients, loss = self._blend(both, rows)
-            trials.append((loss, shrinkage, coefficients, both @ coefficients))
-        _, shrinkage, coefficients, logits = min(trials, key=lambda trial: trial[0])
+            coefficients, loss = self._blend(torch.stack([learnt, prior], 2), rows)
+            trials.append((loss, shrinkage, coefficients, learnt))
+        _, shrinkage, coefficients, learnt = min(trials, key=lambda trial: trial[0])
+        logits = coefficients[0] * learnt + coefficients[1] * prior
 
         offsets = equalising_offsets(logits, self.pool.labels[rows], self.pool.attributes[rows])
         weight, bias = self._discriminant(self._effects(without=None), shrinkage)
@@ -77,15 +79,15 @@ class GroupDiscriminant:
         """With nothing held out, the discriminant gets unit size, and the prior what it earns."""
         weight, bias = self._discriminant(self._effects(without=None), SHRINKAGES[0])
         of_learnt = 1 / _size(_centred(self._features(self.sample) @ weight + bias))
-        (of_prior,), _ = self._blend(_centred(self.prior[self.sample])[..., None], self.sample)
+        (of_prior,), _ = self._blend(_centred(self.prior(self.sample))[..., None], self.sample)
         return self._with_prior(weight, bias, of_learnt, of_prior)
 
     def _blend(self, logits: Tensor, rows: Tensor) -> tuple[Tensor, float]:
-        """`blend` for the logits of `rows`, whatever their size."""
+        """`blend` for the logits of `rows`, whatever their size. Overwrites them."""
         weights = _row_weights(self.groups[rows])
         weights *= weights.sum() / weights.square().sum()  # they sum to the effective sample size
         sizes = _size(logits)
-        coefficients, loss = blend(logits / sizes, self.pool.labels[rows], weights)
+        coefficients, loss = blend(logits.div_(sizes), self.pool.labels[rows], weights)
         return coefficients / sizes, loss
 
     def _with_prior(
@@ -93,18 +95,18 @@ class GroupDiscriminant:
     ) -> tuple[Tensor, Tensor]:
         """One weight and bias for of_learnt * the discriminant + of_prior * the prior."""
         weight = of_learnt * weight
-        weight[-self.classes :] += of_prior * torch.eye(self.classes)
+        weight[-self.classes :].diagonal().add_(of_prior)
         return weight, of_learnt * bias
 
     def _held_out_logits(self) -> Tensor:
-        """[shrinkages, rows, K]"""
+        """[shrinkages, rows, K], centred."""
         logits = torch.empty(len(SHRINKAGES), len(self.held_rows), self.classes)
         for fold in self.held_folds.unique().tolist():
             effects, held = self._effects(without=fold), self.held_folds == fold
             features = self._features(self.held_rows[held])
             for index, shrinkage in enumerate(SHRINKAGES):
                 weight, bias = self._discriminant(effects, shrinkage)
-                logits[index, held] = features @ weight + bias
+                logits[index, held] = _centred(features @ weight + bias)
         return logits
 
     def _effects(self, without: int | None) -> Effects:
@@ -127,7 +129,7 @@ class GroupDiscriminant:
         return Moments(overlap.view(self.classes, -1), totals, weighted.T @ points)
 
     def _features(self, rows: Tensor) -> Tensor:
-        return joined(self.pool.embeddings[rows], self.prior[rows])
+        return joined(self.pool.embeddings[rows], self.prior(rows))
 
     def _scale(self, centred: Tensor) -> Tensor:
         """[D + K] factors that give the prior's logits as much variance in all as the embedding.

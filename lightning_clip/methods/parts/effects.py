@@ -1,9 +1,12 @@
 """A linear model of embeddings: a class's effect, plus an attribute's, plus shared noise."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from lightning_clip.methods.parts.blocks import blocks
 
 SOFT_RIDGE = 2  # pulls a name that few images are guessed to have towards the centre
 
@@ -43,16 +46,28 @@ class Moments:
         A ridge is the weight of imagined rows at the centre.
         """
         count = len(self.overlap)
-        # Least squares on X, the rows' one-hot classes and attributes: gram = X'X, totals = X'Z.
-        weights = [self.overlap.sum(1) + class_ridge, self.overlap.sum(0) + attribute_ridge]
-        gram = torch.diag(torch.cat(weights))
-        gram[:count, count:], gram[count:, :count] = self.overlap, self.overlap.T
-        effects = torch.linalg.solve(gram.double(), self.totals.double()).float()
+        effects = torch.cat(additive_fit(self.overlap, self.totals, class_ridge, attribute_ridge))
         mass = self.overlap.sum()
         noise = self.scatter.addmm(self.totals.T, effects, alpha=-1) / mass
         spread = (self.scatter.diagonal().mean() / mass).clamp_min(1e-6)
         common = effects[count:].mean(0)  # what all attributes share belongs to the classes
         return Effects(effects[:count] + common, effects[count:] - common, noise, spread)
+
+
+def additive_fit(
+    overlap: Tensor, totals: Tensor, class_ridge: float, attribute_ridge: float
+) -> tuple[Tensor, Tensor]:
+    """The least-squares effects [C, D] and [M, D], from sums like those of `Moments`.
+
+    Given the attributes' effects, a class's is a plain mean, so only M equations are solved.
+    """
+    overlap = overlap.double()
+    of_classes, of_attributes = totals.double().split(list(overlap.shape))
+    class_weights = overlap.sum(1, keepdim=True) + class_ridge
+    shares = overlap / class_weights  # [C, M]
+    gram = torch.diag(overlap.sum(0) + attribute_ridge) - shares.T @ overlap
+    attributes = torch.linalg.solve(gram, of_attributes - shares.T @ of_classes)
+    return (of_classes / class_weights - shares @ attributes).float(), attributes.float()
 
 
 class SoftModel:
@@ -65,14 +80,22 @@ class SoftModel:
         # The fewer images per dimension, the less their covariance can be trusted.
         self.doubt = 1 + embeddings.shape[1] / len(embeddings)
 
-    def effects(self, classes: Tensor, attributes: Tensor, held: Tensor | None = None) -> Effects:
-        """From each row's probabilities, [N, C] and [N, M], less the rows that `held` marks."""
+    def effects(
+        self, classes: Callable[[slice], Tensor], attributes: Tensor, held: Tensor | None = None
+    ) -> Effects:
+        """From the probabilities of `classes(rows)` and `attributes` [N, M], less `held` rows."""
         scatter = self.scatter
         if held is not None:
-            classes, attributes = classes * ~held[:, None], attributes * ~held[:, None]
             scatter = scatter - self.points[held].T @ self.points[held]
-        totals = torch.cat([classes, attributes], 1).T @ self.points
-        moments = Moments(classes.T @ attributes, totals, scatter)
+        shape = [classes(slice(0)).shape[1], attributes.shape[1]]
+        overlap, totals = scatter.new_zeros(shape), scatter.new_zeros(sum(shape), len(scatter))
+        for rows in blocks(len(attributes), sum(shape)):
+            both = torch.cat([classes(rows), attributes[rows]], 1)
+            if held is not None:
+                both[held[rows]] = 0
+            overlap += both[:, : shape[0]].T @ both[:, shape[0] :]
+            totals += both.T @ self.points[rows]
+        moments = Moments(overlap, totals, scatter)
         return moments.effects(class_ridge=SOFT_RIDGE, attribute_ridge=SOFT_RIDGE)
 
 

@@ -6,18 +6,22 @@ from torch import Tensor
 
 from lightning_clip.config.method_settings import method_name
 from lightning_clip.errors import UserError
-from lightning_clip.methods.base import Method, Pool, Queries
+from lightning_clip.methods.base import Method, Queries
+from lightning_clip.methods.parts.blocks import by_blocks
 
 NEVER = -1e4  # the logit of a class that has no labelled image
 
 
 class Probe(Method):
     def score(self, queries: Queries) -> Tensor:
-        return self.standardised(queries.embeddings) @ self.weight.T + self.bias
+        def logits(embeddings: Tensor) -> Tensor:
+            return self.standardised(embeddings) @ self.weight.T + self.bias
 
-    def classes_to_learn(self, labelled: Pool) -> Tensor:
+        return by_blocks(logits, queries.embeddings, width=max(self.weight.shape))
+
+    def classes_to_learn(self, labels: Tensor) -> Tensor:
         """[K], the classes that have an image."""
-        seen = labelled.labels.unique()
+        seen = labels.unique()
         if len(seen) < 2:
             raise UserError(
                 f"{method_name(self)} needs labelled images of at least two classes. "

@@ -5,7 +5,6 @@ from torch import Tensor
 
 FOLDS = 5
 SAMPLE = 20_000  # rows that a model of unlabelled images is learnt from
-CHUNK = 8_192  # rows that a pass over a pool reads at a time
 
 
 def generator(seed: int) -> torch.Generator:

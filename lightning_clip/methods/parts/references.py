@@ -1,0 +1,127 @@
+"""DAT's references: the sets of images that stand for each group, and how they are chosen."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lightning_clip.methods.base import Pool
+from lightning_clip.methods.parts.blocks import by_blocks
+from lightning_clip.methods.parts.effects import additive_fit
+from lightning_clip.methods.parts.herding import herd, herd_from
+from lightning_clip.methods.parts.sampling import generator
+
+MIN_REFERENCES = 2  # a lone reference has no neighbour to take a density from
+LOANS = 8  # sets of a group that borrows. They are drawn at random, so rounding cannot steer them
+HALF_TRUST_SIZE = 8  # the mean of a group this small counts as much as what the others suggest
+CLASS_RIDGE = 1  # where class and attribute always go together, the attribute gets the credit
+
+
+@dataclass(frozen=True)
+class References:
+    """Sets overlap, so each image is kept once, and a set lists rows of `bank`."""
+
+    bank: Tensor  # [R, D]
+    owners: Tensor  # [R], the group of each
+    centres: Tensor  # [G, D]; a borrowed image moves from its owner's to the borrower's
+    picks: Tensor  # group after group, set after set
+    sizes: list[int]  # [G], references in each set; 0 for a group that is left out
+    sets: list[int]  # [G]
+
+    @classmethod
+    def single(cls, pool: Pool, members: list[Tensor], n: int) -> Self:
+        """The paper's: one herding of each group's rows."""
+        chosen = [
+            rows[herd(pool.embeddings[rows], n)] if len(rows) >= MIN_REFERENCES else rows[:0]
+            for rows in members
+        ]
+        centres = torch.zeros(len(members), 0)  # nothing is borrowed
+        return cls._of(pool, members, [rows[None] for rows in chosen], centres, torch.float32)
+
+    @classmethod
+    def steady(cls, pool: Pool, members: list[Tensor], n: int, herdings: int, classes: int) -> Self:
+        """Many herdings of each large group. A small one borrows from others, up to n."""
+        # An image's place in each draw is its own, whichever others are in its group.
+        tickets = torch.rand(1 + LOANS, len(pool), generator=generator(pool.seed))
+        width = len(members) // classes
+        offers = [_offer(members, a, width, tickets[1:], 2 * n) for a in range(width)]
+        chosen = []
+        for group, rows in enumerate(members):
+            if len(rows) > n:
+                starts = tickets[0, rows].argsort(stable=True)[:herdings]
+                chosen.append(rows[herd_from(pool.embeddings[rows], n, starts)])
+            else:
+                chosen.append(_topped_up(rows, offers[group % width], n))
+        centres = _centres(pool.embeddings, members, classes)
+        return cls._of(pool, members, chosen, centres, torch.float16)
+
+    @classmethod
+    def _of(
+        cls,
+        pool: Pool,
+        members: list[Tensor],
+        chosen: list[Tensor],  # [G][sets, size] rows of the pool
+        centres: Tensor,
+        dtype: torch.dtype,
+    ) -> Self:
+        owners, used = torch.empty(len(pool), dtype=torch.int32), torch.zeros(len(pool)).bool()
+        for group, rows in enumerate(members):
+            owners[rows], used[chosen[group]] = group, True
+        places = used.cumsum(0, dtype=torch.int32) - 1
+        picks = torch.cat([places[rows].flatten() for rows in chosen])
+        bank = by_blocks(
+            lambda rows: pool.embeddings[rows].to(dtype),
+            used.nonzero().flatten(),
+            width=pool.embeddings.shape[1],
+        )
+        sizes, sets = [rows.shape[1] for rows in chosen], [len(rows) for rows in chosen]
+        return cls(bank, owners[used], centres, picks, sizes, sets)
+
+    def of_group(self, group: int) -> tuple[Tensor, Tensor]:
+        """The group's distinct references [U, D], and its sets [sets, size] as rows of those."""
+        rows, sets = self._picks[group].unique(return_inverse=True)
+        points, owners = self.bank.index_select(0, rows).float(), self.owners[rows]
+        if (owners != group).any():
+            moves = self.centres[group] - self.centres.index_select(0, owners)
+            points = normalize(points.add_(moves), dim=1)
+        return points, sets.view(self.sets[group], self.sizes[group])
+
+    @cached_property
+    def _picks(self) -> tuple[Tensor, ...]:
+        return self.picks.split([a * b for a, b in zip(self.sets, self.sizes, strict=True)])
+
+
+def _offer(members: list[Tensor], attribute: int, width: int, tickets: Tensor, size: int) -> Tensor:
+    """[LOANS, up to size]: random draws of an attribute's images, and if they run out, others."""
+
+    def drawn(rows: Tensor, count: int) -> Tensor:
+        return rows[tickets[:, rows].topk(min(count, len(rows))).indices]
+
+    alike = drawn(torch.cat(members[attribute::width]), size)
+    if alike.shape[1] == size or width == 1:
+        return alike
+    others = torch.cat([rows for group, rows in enumerate(members) if group % width != attribute])
+    return torch.cat([alike, drawn(others, size - alike.shape[1])], 1)
+
+
+def _topped_up(rows: Tensor, offer: Tensor, n: int) -> Tensor:
+    """[sets, up to n]: all of a group's own `rows`, then others from each draw of the `offer`."""
+    if len(rows) == n:
+        return rows[None]
+    return torch.stack([torch.cat([rows, draw[~torch.isin(draw, rows)]])[:n] for draw in offer])
+
+
+def _centres(embeddings: Tensor, members: list[Tensor], classes: int) -> Tensor:
+    """[G, D]: each group's mean; a small one's leans on its class's plus its attribute's effect."""
+    sizes = torch.tensor([len(rows) for rows in members])[:, None]
+    totals = torch.stack([embeddings[rows].sum(0) for rows in members])
+    overall = totals.sum(0) / sizes.sum()
+    trust = (sizes / (sizes + HALF_TRUST_SIZE)).view(classes, -1)  # [C, M]
+    weighted = ((totals - sizes * overall) / (sizes + HALF_TRUST_SIZE)).unflatten(0, trust.shape)
+    sums = torch.cat([weighted.sum(1), weighted.sum(0)])
+    of_classes, of_attributes = additive_fit(trust, sums, CLASS_RIDGE, attribute_ridge=1e-4)
+    expected = of_classes[:, None] + of_attributes
+    return (overall + weighted + (1 - trust[..., None]) * expected).flatten(0, 1)

@@ -34,13 +34,14 @@ def test_no_flipped_bit_in_a_files_note_is_trusted():
 
 
 def test_no_flipped_bit_in_the_headers_of_an_index_is_trusted():
-    table, entry = pa.table({"_start": [0, 1024, 2048]}), Path("index.parquet")
+    table = pa.table({"key": ["a", "b", "c"], "_digest": [letter * 32 for letter in "xyz"]})
+    entry = Path("index.parquet")
     write_entry(entry, table)
     intact = entry.read_bytes()
-    for position in range(120):  # the pages' headers and data
+    for position in range(100):  # the first column, and the second's header
         for bit in range(8):
             entry.write_bytes(flipped(intact, position, bit))
-            found = read_entry(entry, ["_start"])
+            found = read_entry(entry, table.column_names)
             assert found is None or found.to_pydict() == table.to_pydict()
 
 

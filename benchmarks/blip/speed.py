@@ -21,8 +21,6 @@ import transformers
 from PIL import Image
 
 from lightning_clip.config.blip import BlipConfig
-from lightning_clip.config.run import TrainerConfig
-from lightning_clip.devices import hardware
 from lightning_clip.models.blip.captioner import BlipCaptioner, squash
 from lightning_clip.models.blip.files import BlipFiles
 
@@ -33,6 +31,7 @@ PREAMBLES = [
     "this is an image of the bird known as a",
 ]
 CASES = [(1, None), (4, None), (1, 224)]  # preambles, and a resolution other than the model's
+DTYPES = {"32-true": torch.float32, "bf16-true": torch.bfloat16}
 BATCH_SIZE = 8
 WARM_UP_SIZE = 224
 
@@ -109,11 +108,10 @@ def measure(config: BlipConfig, pictures: list[Image.Image], dtype: torch.dtype)
 
 
 def main() -> None:
-    precision = hardware.precision(TrainerConfig(accelerator="cpu"))
-    is_bf16 = precision == "bf16-true"
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--images", type=int, default=8 if is_bf16 else 2)
+    parser.add_argument("--images", type=int, default=8)
+    parser.add_argument("--precision", choices=DTYPES, default="32-true", help="of our side")
     parser.add_argument("--model", default=BlipConfig().model)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("speed.json"))
     options = parser.parse_args()
@@ -124,15 +122,14 @@ def main() -> None:
     pictures = [
         Image.open(p).convert("RGB") for p in random.Random(0).sample(paths, options.images)
     ]
-    dtype = torch.bfloat16 if is_bf16 else torch.float32
     results = {
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "transformers": transformers.__version__,
-        "our_precision": precision,
+        "our_precision": options.precision,
         "images": len(pictures),
-        "per_image": measure(BlipConfig(model=options.model), pictures, dtype),
+        "per_image": measure(BlipConfig(model=options.model), pictures, DTYPES[options.precision]),
     }
     options.output.write_text(json.dumps(results, indent=1) + "\n")
     print(options.output.read_text(), end="")

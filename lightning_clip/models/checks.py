@@ -11,13 +11,14 @@ from torch import Tensor
 from lightning_clip.errors import UserError
 
 # Embedding tables are padded, and tokenizers have spare tokens that their model never learnt.
-SPARE_TOKENS = 128
+SPARE_TOKENS = 256
 MIN_SHARE_OF_TABLE = 0.9
+MIN_WORDS = 3  # one that was made up may count a space or two as words
 
 
 def require_words(tokenizer: Any) -> Any:
     """Without its files, transformers makes up a tokenizer that has only special tokens."""
-    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < MIN_WORDS:
         raise FileNotFoundError("it has no tokenizer files, which tokenizer.save_pretrained writes")
     return tokenizer
 

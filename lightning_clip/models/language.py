@@ -11,8 +11,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from lightning_clip.console import progress
 from lightning_clip.errors import UserError
+from lightning_clip.guest import plain_float32
 from lightning_clip.models.checks import check_vocabulary
-from lightning_clip.models.float32 import plain_float32
 from lightning_clip.models.pretrained import load_model, load_part, load_tokenizer
 
 

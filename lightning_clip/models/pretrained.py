@@ -32,7 +32,7 @@ def load_model(kind: Any, source: str, **options: Any) -> Any:
 def load_tokenizer(source: str) -> Any:
     load = partial(AutoTokenizer.from_pretrained, source, trust_remote_code=False)
     with _quiet():
-        return fetch(source, lambda **where: require_words(load(**where)))
+        return fetch(source, lambda **where: require_words(load(**where)), "tokenizer")
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from lightning_clip.config.task import Task
 from lightning_clip.console import progress
 from lightning_clip.digests import digest_json
 from lightning_clip.errors import UserError
+from lightning_clip.guest import plain_float32
 from lightning_clip.models.backbones.base import Backbone
-from lightning_clip.models.float32 import plain_float32
 
 BATCH_SIZE = 64
 CHUNK_SIZE = 64 * BATCH_SIZE  # texts per cache file

@@ -12,7 +12,7 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from lightning_clip.digests import digest_file, digest_json
 from lightning_clip.errors import HOW_TO_GO_OFFLINE, UserError
-from lightning_clip.models.float32 import plain_float32
+from lightning_clip.guest import plain_float32
 
 HUB_TIMEOUT_SECONDS = 10
 GET_IT_AGAIN = "Get the model's files again."
@@ -21,15 +21,16 @@ CHECK_THE_NAME = f"Check the name. {HOW_TO_GO_OFFLINE}"
 T = TypeVar("T")
 
 
-def fetch(source: str, load: Callable[..., T]) -> T:
+def fetch(source: str, load: Callable[..., T], part: str = "") -> T:
     """Call a loader of a folder or a Hub model: with `local_files_only` on, then with it off.
 
     The loader must raise if files are missing, or they are never downloaded.
     """
+    subject = f"the {part} of {source}" if part else source
     if Path(source).is_dir():
-        with refusing(source, GET_IT_AGAIN):
+        with refusing(f"Cannot read {subject}", GET_IT_AGAIN):
             return load(local_files_only=True)
-    with refusing(f"Cannot get {source}", CHECK_THE_NAME):
+    with refusing(f"Cannot get {subject}", CHECK_THE_NAME):
         with suppress(Exception):
             return load(local_files_only=True)
         if not _hub_answers():

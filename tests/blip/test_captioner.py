@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning import Trainer
 from safetensors.torch import load_file, save_file
-from transformers import BlipForConditionalGeneration, BlipProcessor
+from transformers import BertTokenizer, BlipForConditionalGeneration, BlipProcessor
 
 from lightning_clip.config.blip import BlipConfig
 from lightning_clip.errors import UserError
@@ -78,4 +78,18 @@ def test_incomplete_weights_are_refused(tiny_blip, tmp_path):
         captioner(str(file.parent))
     file.write_bytes(file.read_bytes()[:200])
     with pytest.raises(UserError, match="Get the model's files again"):
+        captioner(str(file.parent))
+
+
+def test_another_models_tokenizer_is_refused(tiny_blip, tmp_path):
+    folder = shutil.copytree(tiny_blip, tmp_path / "blip")
+    BertTokenizer({str(index): index for index in range(500)}).save_pretrained(folder)
+    with pytest.raises(UserError, match="tokens, and the model knows 19"):
+        BlipFiles(str(folder))
+
+
+def test_a_processor_that_differs_from_ours_is_refused(tiny_blip, tmp_path):
+    [file] = shutil.copytree(tiny_blip, tmp_path / "blip").glob("*processor_config.json")
+    file.write_text(file.read_text().replace('"do_normalize": true', '"do_normalize": false'))
+    with pytest.raises(UserError, match="image processor"):
         captioner(str(file.parent))

@@ -15,13 +15,14 @@ from torch.nn.functional import normalize
 from lightning_clip import pipeline
 from lightning_clip.captioning import auto
 from lightning_clip.classifier import Classifier
-from lightning_clip.config.load import dump_config
+from lightning_clip.config.load import dump_config, load_config
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.config.task import Task
 from lightning_clip.errors import UserError
 from lightning_clip.inference import classify_images
 from lightning_clip.methods.prompts import Prompts
+from lightning_clip.models.backbones.from_open_clip import OpenClipBackbone
 from lightning_clip.models.blip.captioner import BlipCaptioner
 
 AUTO = {"preambles": "auto", "auto_sample": 8}
@@ -64,6 +65,27 @@ def test_only_missing_captions_are_made(configure, captioned, save_blip, tiny_bl
     for change in ({"resolution": 16}, {"beams": 2}, {"max_new_tokens": 2}):
         assert cost(blip=change) == 20
     assert cost(blip={"model": save_blip(1)}) == 20
+
+
+@pytest.mark.parametrize(
+    ("asked", "dtype"), [("auto", torch.float32), ("bf16-true", torch.bfloat16)]
+)
+def test_blip_runs_in_bf16_only_on_request_and_so_do_reruns(configure, monkeypatch, asked, dtype):
+    monkeypatch.setattr("lightning_clip.devices.hardware._has_native_bf16", lambda _: True)
+    monkeypatch.setattr(
+        OpenClipBackbone, "tolerates_bf16", property(lambda _: True, lambda *_: None)
+    )
+    seen, see = [], BlipCaptioner.see
+    monkeypatch.setattr(
+        BlipCaptioner, "see", lambda self, x: seen.append(self.dtype) or see(self, x)
+    )
+    config = configure(trainer={"precision": asked})
+    assert pipeline.predict(config).run.data.precision == "bf16-true"
+
+    captions_of(load_config(config.output_dir / "config.yaml", {"cache_dir": "rerun"}))
+    classifier = Classifier.load(config.output_dir / "classifiers/blip_clip_caption")
+    classify_images(classifier, ["pets"], Config(cache_dir=Path("classify")))
+    assert seen == [dtype] * 9  # three chunks each
 
 
 def test_a_stopped_run_resumes(configure, captioned, monkeypatch):

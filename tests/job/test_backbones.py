@@ -1,10 +1,18 @@
 """Each backbone against its own library, on tiny random configurations."""
 
+import argparse
 import copy
+import hashlib
+import json
 import pickle
+import re
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
+import numpy as np
 import open_clip
 import pytest
 import torch
@@ -12,11 +20,17 @@ import transformers
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
+import lightning_clip
+from lightning_clip.cache import Cache
 from lightning_clip.config.run import ModelConfig
+from lightning_clip.config.task import Task
+from lightning_clip.digests import digest
 from lightning_clip.errors import UserError
+from lightning_clip.methods.prompts import Prompts
 from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.clip import ClipEncoder
-from lightning_clip.models.text import TextEmbedder
+from lightning_clip.models.language import LanguageModel
+from lightning_clip.models.text import TextEmbedder, check_prompts
 
 TEXTS = ["a photo of a cat", "dog", "a photo of a dog , a dog"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "photo", "of", "cat", "dog", ","]
@@ -26,6 +40,14 @@ BERT = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 BERT |= {"num_hidden_layers": 1, "vocab_size": len(WORDS), "max_position_embeddings": 40}
 TIMM = {"image_size": 160, "timm_model_name": "test_vit", "timm_pool": "avg", "timm_proj": "linear"}
 SIGLIP_TEXT = {"width": 16, "heads": 2, "layers": 1, "no_causal_mask": True, "pool_type": "last"}
+COCA = {
+    "custom_text": True,
+    "vision_cfg": TIMM
+    | {"output_tokens": True, "attentional_pool": "cascade", "attn_pooler_heads": 2},
+    "text_cfg": {"width": 16, "heads": 2, "layers": 1, "embed_cls": True, "output_tokens": True},
+    "multimodal_cfg": {"width": 16, "heads": 2, "layers": 1},
+}
+SIGLIP_PIXELS = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "resize_mode": "squash"}
 
 
 def ours(config, images):
@@ -42,11 +64,27 @@ def stock(name, images, **options):
     model, _, transform = open_clip.create_model_and_transforms(name, **options)
     pixels = torch.stack([transform(image) for image in images])
     tokens = open_clip.get_tokenizer(name)(TEXTS)
-    return model.eval().encode_image(pixels, True), model.encode_text(tokens, True)
+    return model.eval().encode_image(pixels, True), model.encode_text(tokens, normalize=True)
+
+
+def load(name, **options):
+    return load_backbone(ModelConfig(name=name, **options), Path("cache"))
+
+
+def refusal(name, **options):
+    with pytest.raises(UserError) as caught:
+        ClipEncoder(load(name, **options))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def bert_tokenizer(words=WORDS, **options):
+    vocabulary = {word: index for index, word in enumerate(words)}
+    return transformers.BertTokenizer(vocabulary, model_max_length=32, **options)
 
 
 def assert_longest_prompt(name, words):
-    embed = TextEmbedder(load_backbone(ModelConfig(name=name), Path("cache")), Path("cache"))
+    embed = TextEmbedder(load(name), Path("cache"))
     assert not torch.equal(*embed(["a " * words, "a " * (words - 1) + "dog"]))
     with pytest.raises(UserError, match="too long"):
         embed(["a " * (words + 1)])
@@ -59,8 +97,52 @@ def images(draw):
 
 @pytest.fixture
 def tokenizer():
-    vocabulary = {word: index for index, word in enumerate(WORDS)}
-    return transformers.BertTokenizer(vocabulary, model_max_length=32)
+    return bert_tokenizer()
+
+
+@pytest.fixture
+def register(tiny_clip, monkeypatch):
+    """Make the tiny model open_clip's `Tiny`, with plain GELU and these tags. Gives its file."""
+
+    def register(**tags):
+        file = f"{tiny_clip.removeprefix('local-dir:')}/open_clip_model.safetensors"
+        plain = open_clip.get_model_config(tiny_clip) | {"quick_gelu": False}
+        tags = {name: {"file": file} | tag for name, tag in tags.items()}
+        monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Tiny", plain)
+        monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "Tiny", tags)
+        return file
+
+    return register
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A Hub inside this process that serves remote/OWNER/NAME. Gives a list of its requests."""
+    http = sys.modules[type(huggingface_hub.get_session()).__module__.partition(".")[0]]
+    requests = []
+
+    def answer(request):
+        requests.append(request.url.path)
+        if found := re.fullmatch(
+            r"/api/models/(\w+/\w+)(/tree/\w+|/revision/main)?", request.url.path
+        ):
+            files = Path("remote", found[1]).iterdir()
+            tree = [{"type": "file", "path": f.name, "size": 1, "oid": f.name} for f in files]
+            info = {"id": found[1], "sha": "0" * 40}
+            return http.Response(200, json=tree if "/tree/" in found[0] else info)
+        repository, _, name = request.url.path.partition("/resolve/")
+        file = Path(f"remote{repository}", name.partition("/")[2])
+        headers = {"X-Repo-Commit": "0" * 40}
+        if not file.is_file():
+            return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        headers["ETag"] = hashlib.sha256(file.read_bytes()).hexdigest()
+        return http.Response(200, headers=headers, content=file.read_bytes())
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    huggingface_hub.set_client_factory(lambda: http.Client(transport=http.MockTransport(answer)))
+    yield requests
+    huggingface_hub.set_client_factory(huggingface_hub.utils._http.default_client_factory)
 
 
 @pytest.mark.parametrize(
@@ -73,8 +155,14 @@ def tokenizer():
         {"vision_cfg": VIT | {"ls_init_value": 0.5}},
         {"vision_cfg": RESNET},
         {"vision_cfg": TIMM, "text_cfg": SIGLIP_TEXT, "custom_text": True, "init_logit_bias": -10},
+        {"vision_cfg": TIMM | {"output_tokens": True}},
+        COCA,
+        {"output_dict": True},
     ],
-    ids=["quick_gelu", "gelu", "odd_patches", "mean_pool", "layer_scale", "resnet", "siglip"],
+    ids=[
+        *("quick_gelu", "gelu", "odd_patches", "mean_pool", "layer_scale", "resnet", "siglip"),
+        *("tower_gives_a_dict", "model_pools", "model_gives_a_dict"),
+    ],
 )
 def test_the_fast_path_equals_open_clips_forward(save_clip, images, changes):
     name = save_clip(**changes)
@@ -90,19 +178,171 @@ def test_a_bert_text_tower_as_in_biomedclip(save_clip, images, tokenizer):
     assert_longest_prompt(name, 14)
 
 
-def test_quick_gelu_follows_the_tag_and_a_checkpoint_is_taken_as_named(
-    tiny_clip, images, monkeypatch
+def test_a_clips_tokenizer_ends_each_prompt_with_its_class_token(save_clip, images):
+    text = {"hf_tokenizer_name": "any", "tokenizer_mode": "clips", "vocab_size": len(WORDS)}
+    name = save_clip(text_cfg=SIGLIP_TEXT | text | {"context_length": 16})
+    tokenizer = bert_tokenizer(bos_token="[MASK]", eos_token="[SEP]")
+    tokenizer.save_pretrained(name.removeprefix("local-dir:"))
+    assert_close(ours(ModelConfig(name=name), images), stock(name, images), atol=1e-5, rtol=0)
+    assert_longest_prompt(name, 13)
+
+
+def test_a_fresh_machine_gets_the_real_tokenizer_and_a_second_run_asks_nothing(
+    save_clip, images, tokenizer, hub
 ):
-    weights = f"{tiny_clip.removeprefix('local-dir:')}/open_clip_model.safetensors"
-    plain = open_clip.get_model_config(tiny_clip) | {"quick_gelu": False}
-    tags = {"quick": {"file": weights, "quick_gelu": True}}
-    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Tiny", plain)
-    monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "Tiny", tags)
-    tagged = ours(ModelConfig(name="Tiny", pretrained="quick"), images)
-    from_file = ours(ModelConfig(name="Tiny", pretrained=weights, trained_like="scratch"), images)
-    assert_close(tagged, stock(tiny_clip, images), atol=1e-5, rtol=0)
-    assert_close(from_file, stock("Tiny", images, pretrained=weights), atol=1e-5, rtol=0)
-    assert (tagged[0] - from_file[0]).abs().max() > 1e-4
+    transformers.BertConfig(**BERT).save_pretrained("remote/lab/bert")
+    tokenizer.save_pretrained("remote/lab/bert")
+    text = {"hf_model_name": "remote/lab/bert", "hf_tokenizer_name": "lab/bert"}
+    name = save_clip(text_cfg=text | {"context_length": 16})
+    tokenizer.save_pretrained(name.removeprefix("local-dir:"))
+    expected = stock(name, images)
+    config = shutil.copytree(name.removeprefix("local-dir:"), Path("remote/lab/clip"))
+    config /= "open_clip_config.json"
+    config.write_text(config.read_text().replace("remote/", ""))
+
+    assert_close(ours(ModelConfig(name="hf-hub:lab/clip"), images), expected, atol=1e-5, rtol=0)
+    assert hub
+    hub.clear()
+    shutil.rmtree("cache")
+    assert_close(ours(ModelConfig(name="hf-hub:lab/clip"), images), expected, atol=1e-5, rtol=0)
+    assert not hub
+
+
+def test_an_open_clip_folder_needs_its_own_tokenizer(save_clip):
+    name = save_clip(text_cfg=SIGLIP_TEXT | {"hf_tokenizer_name": "any", "vocab_size": 1000})
+    folder = name.removeprefix("local-dir:")
+    assert folder in refusal(name)
+    transformers.BertConfig(**BERT).save_pretrained(folder)  # from which one would be made up
+    assert "no tokenizer files" in refusal(name)
+    bert_tokenizer().save_pretrained(folder)
+    assert "has 11 tokens, and the model knows 1,000" in refusal(name)
+
+
+def test_a_file_gets_the_preprocessing_on_which_its_architectures_tags_agree(register, images):
+    file = register(webli=SIGLIP_PIXELS, other=SIGLIP_PIXELS)
+    found = ours(ModelConfig(name="Tiny", pretrained=file), images)
+    assert_close(found, stock("Tiny", images, pretrained="webli"), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"first": {"quick_gelu": True}, "second": {}},
+        {"first": {"quick_gelu": True}},
+        {"first": SIGLIP_PIXELS, "second": {}},
+    ],
+    ids=["as_vit_b_32", "as_rn50", "as_vit_h_14"],
+)
+def test_where_a_file_could_mean_two_models_the_user_is_asked(register, images, tags):
+    file = register(**tags)
+    assert "model.trained_like" in refusal("Tiny", pretrained=file)
+    assert "Did you mean 'first'?" in refusal("Tiny", pretrained=file, trained_like="frist")
+    is_quick = "quick_gelu" in tags["first"]
+    tagged = stock("Tiny", images, pretrained="first", force_quick_gelu=is_quick)
+    plain = stock("Tiny", images, pretrained=file)
+    assert (tagged[0] - plain[0]).abs().max() > 1e-4
+    for options, expected in [
+        ({"pretrained": "first"}, tagged),
+        ({"pretrained": file, "trained_like": "first"}, tagged),
+        ({"pretrained": file, "trained_like": "scratch"}, plain),
+    ]:
+        assert_close(ours(ModelConfig(name="Tiny", **options), images), expected, atol=1e-5, rtol=0)
+
+
+def test_a_classifier_says_how_its_checkpoint_file_was_read(register, predict, save_clip):
+    file = register(first={"quick_gelu": True} | SIGLIP_PIXELS, second={})
+    model = ("--model.name", "Tiny", "--model.pretrained", file, "--model.trained_like", "scratch")
+    run = predict(*model)
+    description = Path("out/classifiers/balanced/classifier.json")
+    saved = json.loads(description.read_text())
+    saved["config"]["model"] = {"name": "Tiny", "pretrained": file}  # as 0.2.0 wrote these two
+    saved["backbone"] |= {
+        "architecture": open_clip.get_model_config("Tiny"),
+        "preprocessing": vars(open_clip.transform.PreprocessCfg(size=[32, 32])),
+    }
+    description.write_text(json.dumps(saved))
+    again = lightning_clip.classify(description.parent, "pets").set_index("key")
+    assert list(again.prediction[run.index]) == list(run.balanced)
+
+    other = f"{save_clip(seed=1).removeprefix('local-dir:')}/open_clip_model.safetensors"
+    for change in ({"pretrained": other}, {"trained_like": "first"}):
+        with pytest.raises(UserError, match="fitted on"):
+            lightning_clip.classify(description.parent, "pets", model=change)
+
+
+def under(start, weights):
+    return {start + key: tensor for key, tensor in weights.items()}
+
+
+def zeros(weights):
+    return {key: torch.zeros_like(tensor) for key, tensor in weights.items()}
+
+
+WRAPPINGS = {
+    "compiled": lambda w: under("_orig_mod.", w),
+    "compiled_ddp": lambda w: {"epoch": 3, "state_dict": under("_orig_mod.module.", w)},
+    "ddp_compiled": lambda w: {
+        "model": under("module._orig_mod.", w),
+        "optimizer": {0: w["ln_final.bias"]},
+    },
+    "compiled_tower": lambda w: {k.replace("visual.", "visual._orig_mod."): w[k] for k in w},
+    "script": lambda w: {
+        "model_state_dict": w,
+        "args": argparse.Namespace(out=Path("runs")),
+        "best": np.float64(0.5),
+    },
+    "lightning": lambda w: {
+        "state_dict": under("net.clip.", w) | {"head.weight": torch.ones(2, 16)},
+        "hyper_parameters": {"data": SimpleNamespace(size=3)},
+    },
+    "with_ema": lambda w: {"state_dict_ema": zeros(w), "state_dict": w},
+    "from_torchscript": lambda w: w | {"input_resolution": torch.tensor(32)},
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_a_wrapped_checkpoint_in_half_precision_loads(register, images, wrapping):
+    weights = open_clip.factory.load_state_dict(register())
+    weights = {key: tensor.half() for key, tensor in weights.items()}
+    torch.save(weights, "plain.pt")
+    torch.save(WRAPPINGS[wrapping](weights), "wrapped.ckpt")
+    found = ours(ModelConfig(name="Tiny", pretrained="wrapped.ckpt"), images)
+    assert_close(found, stock("Tiny", images, pretrained="plain.pt"), atol=1e-5, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_file_that_is_not_one_whole_model_says_so(register, tiny_clip):
+    weights = open_clip.factory.load_state_dict(register())
+
+    def refused(content):
+        torch.save(content, "file.pt")
+        return refusal("Tiny", pretrained="file.pt")
+
+    assert "several models: 'student', 'teacher'" in refused(
+        {"student": weights, "teacher": weights}
+    )
+    assert "it lacks 'ln_final" in refused(
+        {k: w for k, w in weights.items() if "ln_final" not in k}
+    )
+    assert "it adds 'visual.lora'" in refused(weights | {"visual.lora": torch.ones(1)})
+    assert "size mismatch" in refused(weights | {"visual.proj": torch.ones(1)})
+    assert "Save the model's state_dict()" in refused(torch.nn.Linear(1, 1))
+    assert "would not be used" in refusal(tiny_clip, pretrained="file.pt")
+    assert "local-dir:" in refusal(tiny_clip.removeprefix("local-dir:"))
+    torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), "file.pt")
+    assert "set model.pretrained to openai" in refusal("Tiny", pretrained="file.pt")
+    Path("file.pt").write_text("<html>")
+    assert "damaged" in refusal("Tiny", pretrained="file.pt")
+
+
+def test_opening_a_checkpoint_calls_nothing_that_it_names(register):
+    class Note:
+        def __reduce__(self):
+            return open, ("note.txt", "w")
+
+    torch.save({"model": open_clip.factory.load_state_dict(register()), "note": Note()}, "file.pt")
+    load("Tiny", pretrained="file.pt")
+    assert not Path("note.txt").exists()
 
 
 def test_a_hub_model_loads_from_the_hubs_cache_while_offline(tiny_clip, images, monkeypatch):
@@ -139,8 +379,32 @@ def altclip(tokenizer):
     return transformers.AltCLIPModel(config), transformers.AltCLIPProcessor(processor, tokenizer)
 
 
+def clip(tokenizer, **processing):
+    vision = BERT | {"image_size": 32, "patch_size": 8}
+    text = BERT | {"bos_token_id": 2, "eos_token_id": 3}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    processing = {"size": {"shortest_edge": 32}, "crop_size": 32} | processing
+    return model, transformers.CLIPProcessor(
+        transformers.CLIPImageProcessor(**processing), tokenizer
+    )
+
+
+def siglip(tokenizer):
+    vision = BERT | {"image_size": 32, "patch_size": 8}
+    text = BERT | {"max_position_embeddings": 16}
+    config = transformers.SiglipConfig(text_config=text, vision_config=vision)
+    processor = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
+    return transformers.SiglipModel(config), transformers.SiglipProcessor(processor, tokenizer)
+
+
+def save(*parts, folder="model"):
+    for part in parts:
+        part.save_pretrained(folder)
+    return f"transformers:{folder}"
+
+
 @pytest.mark.filterwarnings("ignore:`max_length` is ignored")  # from ALIGN's own defaults
-@pytest.mark.parametrize("make", [align, altclip])
+@pytest.mark.parametrize("make", [align, altclip, clip])
 def test_transformers_models_equal_their_own_forward(make, images, tokenizer):
     torch.manual_seed(0)
     model, processor = make(tokenizer)
@@ -154,6 +418,104 @@ def test_transformers_models_equal_their_own_forward(make, images, tokenizer):
 
 
 @torch.no_grad()
+def test_siglip_2_reads_lower_case_padded_to_its_whole_context():
+    model, processor = siglip(bert_tokenizer(do_lower_case=False, model_input_names=["input_ids"]))
+    found = TextEmbedder(load(save(model.eval(), processor)), Path("cache"))(["A Photo of a CAT"])
+    tokens = torch.tensor([[2, 5, 6, 7, 5, 8, 3] + [0] * 9])
+    assert_close(found, normalize(model.get_text_features(tokens).pooler_output))
+
+
+def test_a_transformers_model_downloads_once(images, tokenizer, hub):
+    expected = ours(ModelConfig(name=save(*clip(tokenizer), folder="remote/lab/clip")), images)
+    for _ in ("fresh", "again"):
+        hub.clear()
+        shutil.rmtree("cache")
+        assert_close(ours(ModelConfig(name="transformers:lab/clip"), images), expected)
+    assert not hub
+
+
+def test_a_transformers_folder_needs_its_own_tokenizer(tokenizer):
+    model, processor = clip(tokenizer)
+    name = save(model, processor.image_processor)
+    assert "no tokenizer files" in refusal(name)
+    save(bert_tokenizer([*WORDS, *map(str, range(500))]))
+    assert "has 511 tokens, and the model knows 11" in refusal(name)
+    save(bert_tokenizer([*WORDS, "bird"]))
+    with pytest.raises(UserError, match="gives 'a bird' a token that the model lacks"):
+        TextEmbedder(load(name), Path("cache"))(["a bird"])
+
+
+def test_a_language_model_needs_its_own_tokenizer():
+    shape = {"n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": 1000}
+    save(transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)))
+    with pytest.raises(UserError, match="no tokenizer files"):
+        LanguageModel("model")
+    save(bert_tokenizer())
+    with pytest.raises(UserError, match="has 11 tokens, and the model knows 1,000"):
+        LanguageModel("model")
+
+
+def test_a_preprocessing_that_we_cannot_repeat_is_refused(tokenizer):
+    assert "one size" in refusal(save(*clip(tokenizer, do_center_crop=False)))
+    config = transformers.Siglip2Config(text_config=BERT, vision_config=BERT)
+    processor = transformers.Siglip2Processor(transformers.Siglip2ImageProcessor(), tokenizer)
+    assert "NaFlex" in refusal(save(transformers.Siglip2Model(config), processor, folder="naflex"))
+
+
+def test_cached_texts_are_not_taken_for_another_tokenizers(tokenizer):
+    name = save(*clip(tokenizer))
+    cat, dog = TextEmbedder(load(name), Path("cache"))(["cat", "dog"])
+    save(bert_tokenizer([*WORDS[:8], "dog", "cat", ","]))
+    assert_close(TextEmbedder(load(name), Path("cache"))(["dog", "cat"]), torch.stack([cat, dog]))
+
+
+def test_texts_that_an_earlier_release_cached_are_not_read(tiny_clip, images):
+    stale = Cache(Path("cache"), "texts", load(tiny_clip).identity)
+    stale.append([digest(text.encode()) for text in TEXTS], np.ones((len(TEXTS), 16)))
+    found = ours(ModelConfig(name=tiny_clip), images)
+    assert_close(found, stock(tiny_clip, images), atol=1e-5, rtol=0)
+
+
+def test_only_rivals_that_are_used_need_tokens_of_their_own(tokenizer):
+    backbone = load(save(*clip(tokenizer)))
+    task = Task(
+        classes=["cat", "dog"],
+        attributes=["indoors", "outdoors"],  # both unknown to the tokenizer
+        class_prompts=["a {class}", "A  {class}"],
+    )
+    check_prompts(task, backbone)
+    embed = TextEmbedder(backbone, Path("cache"), task=task)
+    assert_close(Prompts(task, embed).classes, embed(["a cat", "a dog"]))
+    assert torch.equal(*embed(["a Dog", "a DOG"]))  # as two captions may be
+    for _ in ("cold", "warm"):
+        with pytest.raises(UserError, match="cannot tell 'a photo taken indoors"):
+            _ = Prompts(task, embed).attributes
+        TextEmbedder(backbone, Path("cache"))(task.all_texts())
+    with pytest.raises(UserError, match="cannot tell 'a lynx' from 'a pug'"):
+        check_prompts(
+            task.replace(prompt_sets={"x": {"cat": ["a lynx"], "dog": ["a pug"]}}), backbone
+        )
+
+
+@pytest.mark.parametrize("kind", ["file", "random", "transformers"])
+def test_loading_and_texts_neither_follow_nor_change_the_callers_state(register, tokenizer, kind):
+    name = save(*clip(tokenizer)) if kind == "transformers" else "Tiny"
+    pretrained = {"file": register()}.get(kind, "random")
+    expected = TextEmbedder(load(name, pretrained=pretrained), Path("plain"))(TEXTS)
+    state = torch.get_rng_state()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu"):
+            backbone = load(name, pretrained=pretrained)
+            found = TextEmbedder(backbone, Path("cache"))(TEXTS)
+            backbone.image_tower()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(found, expected)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@torch.no_grad()
 def test_an_encoder_that_has_run_can_be_copied_and_given_other_weights(save_clip, images):
     first, second = (ClipEncoder.from_pretrained(save_clip(seed)) for seed in (0, 1))
     pixels = torch.stack([first.preprocess(image) for image in images])
@@ -162,10 +524,10 @@ def test_an_encoder_that_has_run_can_be_copied_and_given_other_weights(save_clip
     assert_close(first(pixels), second(pixels))
 
 
-def test_an_audio_model_is_refused():
-    name = next(name for name in open_clip.list_models() if "CLAP" in name)
-    with pytest.raises(UserError, match="does not embed images"):
-        load_backbone(ModelConfig(name=name, pretrained="random"), Path("cache"))
+@pytest.mark.parametrize("kind", ["CLAP", "genlip"])
+def test_a_model_without_both_embeddings_is_refused(kind):
+    name = next(name for name in open_clip.list_models() if kind in name)
+    assert "does not embed images" in refusal(name, pretrained="random")
 
 
 @torch.no_grad()
@@ -187,5 +549,11 @@ def test_a_resnets_first_layers_are_exact_in_bf16(save_clip, images):
     assert torch.equal(*seen)
 
 
-def test_rn50_tolerates_bf16():
-    assert load_backbone(ModelConfig(name="RN50", pretrained="random"), Path("c")).tolerates_bf16
+@pytest.mark.parametrize(
+    ("name", "is_measured"),
+    [("RN50", True), ("ViT-B-32-quickgelu", True), ("ViT-B-16", False), ("ViT-S-32", False)],
+)
+def test_bf16_is_the_default_only_where_it_was_measured(name, is_measured, tiny_clip, monkeypatch):
+    tiny = load(tiny_clip)
+    monkeypatch.setattr(type(tiny), "_load", lambda _: tiny.model)  # the config alone decides
+    assert load(name, pretrained="random").tolerates_bf16 == is_measured

@@ -10,6 +10,7 @@ from typing import Any
 
 import open_clip
 import torch
+from huggingface_hub import snapshot_download
 from open_clip.factory import _validate_special_tokens
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH, HFTokenizer
@@ -28,6 +29,7 @@ from lightning_clip.models.checks import check_vocabulary, require_words
 from lightning_clip.models.weights import building, digest_weights, fetch, hub_file, refusing
 
 MEASURED_IN_BF16 = ("ViT-B-32", "RN50")
+TOKENIZER_FILES = ["config.json", "*token*", "*vocab*", "merges.txt", "*.model", "*.spm", "*.codes"]
 CHECK_THE_CONFIG = "Check the model's config, and the version of open_clip that it needs."
 
 
@@ -101,7 +103,8 @@ class OpenClipBackbone(Backbone):
                 "tokenizer_mode": text.get("tokenizer_mode"),
                 "trust_remote_code": False,
             }
-            tokenizer = fetch(source, partial(_hf_tokenizer, source, self.max_tokens, **options))
+            load = partial(_hf_tokenizer, source, self.max_tokens, **options)
+            tokenizer = fetch(source, load, "tokenizer")
             check_vocabulary(source, tokenizer.vocab_size, self.vocabulary_size)
             _validate_special_tokens({"pool_type": "none"} | text, tokenizer)
             return tokenizer
@@ -151,8 +154,12 @@ class _ImageTower(nn.Module):
         return self.model.encode_image(pixels)
 
 
-def _hf_tokenizer(source: str, context_length: int, **options: Any) -> HFTokenizer:
-    tokenizer = HFTokenizer(source, context_length, **options)
+def _hf_tokenizer(source: str, length: int, local_files_only: bool, **options: Any) -> HFTokenizer:
+    if not Path(source).is_dir():  # by name, transformers would ask for files that do not exist
+        source = snapshot_download(
+            source, allow_patterns=TOKENIZER_FILES, local_files_only=local_files_only
+        )
+    tokenizer = HFTokenizer(source, length, **options)
     require_words(tokenizer.tokenizer)
     return tokenizer
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tqdm import TMonitor
 
 from lightning_clip.console import passing_interrupts, quiet_lightning
 
@@ -97,6 +98,7 @@ def _set_aside() -> ExitStack:
     with ExitStack() as undo:
         undo.callback(_put_back_environment, os.environ.copy())
         undo.callback(setattr, sys, "excepthook", sys.excepthook)
+        undo.callback(_stop_new_monitors, threading.enumerate())
         start_method = multiprocessing.get_start_method(allow_none=True)
         undo.callback(multiprocessing.set_start_method, start_method, force=True)
         undo.callback(random.setstate, random.getstate())
@@ -108,6 +110,13 @@ def _set_aside() -> ExitStack:
         undo.enter_context(_process_wide_float32())
         undo.enter_context(quiet_lightning())
         return undo.pop_all()
+
+
+def _stop_new_monitors(before: list[threading.Thread]) -> None:
+    """A library's progress bar leaves this thread behind. The next bar starts another."""
+    for thread in threading.enumerate():
+        if isinstance(thread, TMonitor) and thread not in before:
+            thread.exit()
 
 
 def _put_back_environment(before: dict[str, str]) -> None:

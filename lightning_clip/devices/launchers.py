@@ -45,22 +45,25 @@ def own_cores() -> int:
     """This process's share of the cores that its affinity and its container allow."""
     from joblib import cpu_count
 
-    place = launched_place()
-    if place is None:
-        return cpu_count()
-    if "TORCHELASTIC_RUN_ID" in environ:
-        return max(cpu_count() // place.per_node, 1)
-    # SLURM may or may not have bound the task to its share already.
+    place = launched_place() or Place()
     on_node = _number("SLURM_CPUS_ON_NODE", os.cpu_count() or 1)
-    return min(cpu_count(), _number("SLURM_CPUS_PER_TASK", max(on_node // place.per_node, 1)))
+    allowed = min(cpu_count(), on_node)
+    if place.size == 1 or "TORCHELASTIC_RUN_ID" in environ:
+        return max(allowed // place.per_node, 1)
+    # srun may or may not have bound the task to its share already.
+    return min(allowed, _number("SLURM_CPUS_PER_TASK", max(on_node // place.per_node, 1)))
 
 
 def _srun_tasks() -> int:
     """sbatch and salloc set SLURM_NTASKS too, but only a step of srun starts that many."""
-    is_step = _number("SLURM_STEP_ID", SLURM_SPECIAL_STEPS) < SLURM_SPECIAL_STEPS
-    if not is_step or "SLURM_PTY_PORT" in environ:  # `srun --pty` gives one task a terminal
+    # `srun --pty` gives a shell to one task alone. Jobs started from it inherit the variable.
+    is_shell = "SLURM_PTY_PORT" in environ and (
+        os.isatty(0) or environ.get("SLURM_JOB_NAME") == "bash"
+    )
+    if is_shell or _number("SLURM_STEP_ID", 0) >= SLURM_SPECIAL_STEPS:
         return 1
-    return _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS"))
+    in_step = _number("SLURM_NTASKS") if "SLURM_STEP_ID" in environ else 1
+    return _number("SLURM_STEP_NUM_TASKS", in_step)
 
 
 def _number(variable: str, default: int = 1) -> int:

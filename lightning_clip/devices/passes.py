@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain
@@ -95,12 +95,11 @@ class Pass:
 @contextmanager
 def _threads_within(cores: int) -> Iterator[None]:
     """torch counts the machine's cores, whatever a container or other ranks leave of them."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(min(before, cores))
-    try:
+    with ExitStack() as undo:
+        if (before := torch.get_num_threads()) > cores:
+            undo.callback(torch.set_num_threads, before)
+            torch.set_num_threads(cores)
         yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _skip_weight_broadcast(module: ImageModule) -> None:

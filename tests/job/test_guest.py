@@ -18,9 +18,10 @@ from lightning_clip.models.clip import ClipEncoder
 SNAPSHOTS = """
 import atexit, builtins, gc, logging, multiprocessing, os, random, signal, sys, threading, warnings
 from pathlib import Path
-import matplotlib, numpy as np, torch
+import matplotlib, numpy as np, torch, tqdm
 from lightning_clip import Classifier, ClipEncoder, UserError
 from lightning_clip import classify, classify_embeddings, embed, fit, predict
+from lightning_clip.guest import as_guest
 
 logging.basicConfig(level=logging.INFO)  # which turns the progress bars on
 loggers = [logging.root, *map(logging.getLogger, ["lightning_clip", "lightning.pytorch", "wandb"])]
@@ -58,6 +59,10 @@ def unchanged(call, *arguments, **options):
     assert not changed, f"{call.__name__} changed {list(changed)}: {changed!s:.3000}"
     return result
 
+@as_guest()
+def show_a_librarys_bar():
+    list(tqdm.tqdm(range(2)))
+
 def fail():
     try:
         embed("pets.yaml", model=model)
@@ -75,6 +80,7 @@ unchanged(fitted.save, "saved")
 unchanged(classify_embeddings, unchanged(Classifier.load, "saved"), embeddings)
 unchanged(classify, fitted, "pets")
 unchanged(ClipEncoder.from_pretrained, sys.argv[1])
+unchanged(show_a_librarys_bar)
 assert unchanged(fail)
 """
 

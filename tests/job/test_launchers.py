@@ -26,7 +26,7 @@ PLAIN = {
     "sbatch --ntasks-per-node": SBATCH | {"SLURM_NTASKS_PER_NODE": 8},
     "salloc": SALLOC,
     "salloc with a shell on the node": SBATCH | {"SLURM_STEP_ID": 4294967290},
-    "srun --pty bash": SRUN | SBATCH | {"SLURM_PTY_PORT": 1234},
+    "srun --pty bash": SRUN | SBATCH | {"SLURM_PTY_PORT": 1234, "SLURM_JOB_NAME": "bash"},
     "srun --ntasks 1 within sbatch": SRUN | SBATCH | {"SLURM_STEP_NUM_TASKS": 1},
     "another program's variables": {"RANK": 2, "LOCAL_RANK": 2, "NODE_RANK": 1, "WORLD_SIZE": 4},
 }
@@ -112,6 +112,7 @@ def test_a_shape_that_is_not_there_is_refused(machine, trainer, message):
         (SRUN, 96, 12),
         (TORCHRUN, 96, 12),
         (TORCHRUN, 32, 4),  # as in a container with a quota
+        (SBATCH | {"SLURM_CPUS_ON_NODE": 6}, 96, 6),
         ({}, 4, 4),
     ],
 )

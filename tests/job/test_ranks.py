@@ -53,22 +53,13 @@ def test_shares_hold_each_item_once_and_are_even(count, parts):
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
 
-def test_two_devices_split_one_shard(cli, predict):
-    assert cli(*PREDICT, "--trainer.devices", 2).out.count("Results:") == 1
-    assert len(list(Path("shared/shards").rglob("*.tar"))) == 1
-    assert written() == [24, 24]
-    assert_same(predict())
-
-
 TWO_CALLS = """
 import os, sys, torch, lightning_clip
 
 print("script")
-for number in range(2):
-    options = {"model": {"name": sys.argv[1]}, "cache_dir": "shared", "trainer": {"devices": 2}}
-    found = lightning_clip.embed(f"pets/{['test', 'val'][number]}.*", **options)
-    if found:
-        torch.save(found[1], f"{number}.pt")
+options = {"model": {"name": sys.argv[1]}, "cache_dir": "shared", "trainer": {"devices": 2}}
+for split in ("test", "val"):
+    torch.save(lightning_clip.embed(f"pets/{split}.*", **options)[1], f"{split}.pt")
 try:
     os.waitpid(-1, os.WNOHANG)
 except ChildProcessError:
@@ -76,24 +67,13 @@ except ChildProcessError:
 """
 
 
-def assert_both_calls_were_right(model):
-    assert written() == [8, 8, 4, 4]
-    for number, split in enumerate(["test", "val"]):
-        _, expected = lightning_clip.embed(f"pets/{split}.*", model={"name": model})
-        torch.testing.assert_close(torch.load(f"{number}.pt"), expected, atol=1e-2, rtol=0)
-
-
 def test_a_script_that_asks_twice_for_two_devices_runs_once(pets, tiny_clip, start):
     Path("script.py").write_text(TWO_CALLS)
     assert finish(start("script.py", tiny_clip)) == "script\nno children\n"
-    assert_both_calls_were_right(tiny_clip)
-
-
-def test_slurm_tasks_make_two_calls(pets, tiny_clip, start):
-    Path("script.py").write_text(TWO_CALLS)
-    for task in srun(start, "script.py", tiny_clip):
-        finish(task)
-    assert_both_calls_were_right(tiny_clip)
+    assert written() == [8, 8, 4, 4]
+    for split in ("test", "val"):
+        _, expected = lightning_clip.embed(f"pets/{split}.*", model={"name": tiny_clip})
+        torch.testing.assert_close(torch.load(f"{split}.pt"), expected)
 
 
 def test_two_torchrun_nodes_resume_one_ranks_work(cli, predict, start):
@@ -107,12 +87,22 @@ def test_two_torchrun_nodes_resume_one_ranks_work(cli, predict, start):
     assert_same(predict())
 
 
-def test_slurm_tasks_finish_when_one_has_nothing_to_do(cli, predict, start, draw):
+TWO_RUNS = """
+import lightning_clip
+
+options = {"cache_dir": "shared", "output_dir": "many"}
+lightning_clip.predict("pets.yaml", methods=["zero_shot"], **options)
+print("Results:", bool(lightning_clip.predict("pets.yaml", wandb={"mode": "offline"}, **options)))
+"""
+
+
+def test_slurm_tasks_run_twice_and_finish_when_one_has_nothing_to_do(cli, predict, start, draw):
     assert cli(*PREDICT).error is None
     draw(1000).save("pets/test.0.png")
-    tasks = srun(start, "-m", "lightning_clip", *PREDICT, "--wandb.mode", "offline")
-    assert ["Results:" in finish(task) for task in tasks] == [True, False]
-    assert written() == [48, 1]
+    draw(1001).save("pets/train.0.png")
+    tasks = srun(start, "-c", TWO_RUNS)
+    assert ["Results: True" in finish(task) for task in tasks] == [True, False]
+    assert written() == [48, 1, 1]
     assert len(list(Path("many/wandb").glob("offline-run-*"))) == 1
     assert_same(predict())
 

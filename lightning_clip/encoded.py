@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
+from lightning_clip.data.dataset import Copies
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Queries
 from lightning_clip.methods.prompts import Prompts
 
@@ -36,6 +37,8 @@ class Encoded:
     train_counts: np.ndarray  # [C, max(M, 1)]
     picture: Callable[[int], Image] = _no_picture  # a row's image as the model saw it
     skipped: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["key", "split"]))
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason, the skipped too
+    copies: Copies = field(default_factory=list)
     captions: Captions | None = None
     seed: int = 0
     backbone: dict[str, object] = field(default_factory=dict)  # its `identity`

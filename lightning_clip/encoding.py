@@ -45,7 +45,9 @@ def encode_dataset(
         if not (ranks.is_first or captioned):
             return None
         table, embeddings, skipped = images.read(dataset.table)
-        prompts = Prompts(dataset.task, TextEmbedder(backbone, config.cache_dir, ranks.device))
+        left_out = dataset.left_out | {"unreadable": skipped["key"].tolist()}
+        embedder = TextEmbedder(backbone, config.cache_dir, ranks.device, dataset.task)
+        prompts = Prompts(dataset.task, embedder)
         data = Encoded(
             table,
             embeddings,
@@ -53,6 +55,8 @@ def encode_dataset(
             dataset.train_counts,
             picture=partial(images.picture, table),
             skipped=skipped,
+            left_out={reason: keys for reason, keys in left_out.items() if keys},
+            copies=dataset.copies,
             seed=config.seed,
             backbone=backbone.identity,
             precision=ranks.precision,
@@ -98,7 +102,7 @@ class ImageEmbeddings:
         return readable, torch.from_numpy(embeddings), skipped
 
     def picture(self, table: pd.DataFrame, row: int) -> Image.Image:
-        pixels = self.backbone.preprocessing.crop(self._decode(table.iloc[[row]]))
+        pixels = self._decode(table.iloc[[row]])
         return Image.fromarray(np.moveaxis(pixels.numpy(), 0, 2))
 
     def _report(self, skipped: pd.DataFrame, is_all: bool) -> None:
@@ -124,5 +128,5 @@ class ImageEmbeddings:
             "again. On several nodes, share cache_dir between them and set trainer.precision."
         )
 
-    def _decode(self, row: pd.DataFrame) -> Image.Image:
-        return decode(read_image(addresses(row)[0]), self.backbone.preprocessing.resolution)
+    def _decode(self, row: pd.DataFrame) -> Tensor:
+        return decode(read_image(addresses(row)[0]), self.backbone.preprocessing.crop)

@@ -13,7 +13,7 @@ from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.classifier import Classifier
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
-from lightning_clip.data.prepare import in_shards, refuse_leaks, select
+from lightning_clip.data.prepare import in_shards, list_images, refuse_leaks
 from lightning_clip.data.remote.urls import public
 from lightning_clip.devices.trainers import single_device_trainer
 from lightning_clip.encoded import Encoded, Run
@@ -21,7 +21,7 @@ from lightning_clip.encoding import encode_dataset
 from lightning_clip.methods.base import Method
 from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.classifier import score
-from lightning_clip.models.text import check_lengths
+from lightning_clip.models.text import check_prompts
 from lightning_clip.outputs import check_output, saving
 from lightning_clip.report import tracking
 from lightning_clip.report.predict.files import write_config, write_results
@@ -69,11 +69,11 @@ def predict(config: Config) -> Results | None:
 
 def encode(config: Config, methods: Sequence[Method], splits: Sequence[str]) -> Encoded | None:
     """Encode `splits` and the methods' pools, on every device. Ranks other than 0 get None."""
-    dataset = select(config, methods, splits)
-    check_audit(config, dataset.table)
-    backbone = load_backbone(config.model, config.cache_dir)  # before packing, which takes long
-    check_lengths(dataset.task.all_texts(), backbone)
-    dataset = in_shards(dataset, config)
+    listed = list_images(config, methods)
+    check_audit(config, listed.table)
+    backbone = load_backbone(config.model, config.cache_dir)  # before the images, which take long
+    check_prompts(listed.task, backbone)
+    dataset = in_shards(listed, config, methods, splits)
     return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))
 
 

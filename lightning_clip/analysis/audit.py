@@ -10,6 +10,7 @@ from lightning_clip.analysis.breakdown import Breakdown, Scorer
 from lightning_clip.analysis.groups import BLANK
 from lightning_clip.analysis.schema import Json
 from lightning_clip.config.run import Config
+from lightning_clip.data.splits import UNDRAWN
 from lightning_clip.data.tables import find_column
 from lightning_clip.errors import UserError, suggest
 from lightning_clip.methods.parts.groups import join_names
@@ -24,7 +25,7 @@ Axis = tuple[np.ndarray, list[str]]
 def check_audit(config: Config, table: pd.DataFrame) -> None:
     """Refuse columns that cannot be audited. It needs only `Dataset.table`, so it can run early."""
     known = _further_columns(table)
-    evaluated = table[table["split"] == config.data.evaluate]
+    evaluated = table[table["split"].isin([config.data.evaluate, UNDRAWN])]
     for name in config.report.audit:
         if (column := find_column(known, name)) is None:
             hint = suggest(name, known) if known else "It has only files, labels and splits."

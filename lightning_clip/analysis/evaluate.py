@@ -13,6 +13,7 @@ from lightning_clip.analysis.detail import confusion, detail, margins
 from lightning_clip.analysis.groups import Groups
 from lightning_clip.analysis.prompts import PromptProbe
 from lightning_clip.analysis.schema import FORMAT_VERSION, Json, number
+from lightning_clip.data.dataset import is_parted
 from lightning_clip.encoded import Run
 from lightning_clip.methods.base import Method
 from lightning_clip.metrics import SUMMARY
@@ -59,10 +60,17 @@ def _outline(
         "samples": {
             "read": len(table),
             "skipped": int((run.data.skipped["split"] == config.data.evaluate).sum()),
+            "left_out": sum(map(len, run.data.left_out.values())),
             "scored": len(groups.scored),
             "unlabelled": len(table) - len(groups.scored),
             "blank_attribute": blank,
             "units": int(table["unit"].nunique()),
+        },
+        "left_out": {reason: len(keys) for reason, keys in run.data.left_out.items()},
+        "copies": {
+            "pictures": len(run.data.copies),
+            "images": sum(map(len, run.data.copies)),
+            "parted": sum(map(is_parted, run.data.copies)),
         },
         "classes": task.classes,
         "attributes": task.attributes,

@@ -1,11 +1,14 @@
 """A dataset as one table, whatever layout it came in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from lightning_clip.config.task import Task
+
+Copies = list[list[tuple[str, str]]]
+"""For each picture that occurs more than once, the key and split of each copy."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +18,8 @@ class Dataset:
     Columns of `table`:
         key: the user's own name for the image; unique.
         label, attribute: int64 indices into the task's lists; -1 where blank.
-        split: train, val or test.
-        unit: int64; rows of one `data.unit` share it, and otherwise each row has its own.
+        split: train, val or test; blank until it is drawn.
+        unit: int64; shared by the rows of one `data.unit`, and by copies of one picture.
         _path: the image file, for data that is not in shards yet.
         _shard, _start, _end, _digest: the sample's byte range in a shard, and its image's hash.
         Any other column is the user's metadata, as text. `subclass` and `subattribute` hold the
@@ -26,3 +29,19 @@ class Dataset:
     table: pd.DataFrame
     task: Task  # with the classes, attributes and prompts that the data supplied
     train_counts: np.ndarray  # [C, max(M, 1)], before max_per_group
+    source: str = ""  # what messages point to
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # a plain reason -> keys
+    copies: Copies = field(default_factory=list)
+
+
+def is_parted(copies: list[tuple[str, str]]) -> bool:
+    return len({split for _, split in copies}) > 1
+
+
+def copies_in(table: pd.DataFrame, pictures: pd.Series) -> Copies:
+    """`pictures` has a name for each row, which copies share; "" where there is no picture."""
+    found: dict[str, list[tuple[str, str]]] = {}
+    rows = table[["key", "split"]].assign(picture=pictures)[pictures != ""]
+    for key, split, picture in rows[rows.duplicated("picture", keep=False)].to_numpy().tolist():
+        found.setdefault(picture, []).append((key, split))
+    return list(found.values())

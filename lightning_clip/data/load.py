@@ -1,6 +1,7 @@
 """From a config to the table of images."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,32 +9,51 @@ from pydantic import ValidationError
 
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Config
+from lightning_clip.config.section import SPLITS
 from lightning_clip.config.task import Task
 from lightning_clip.console import log
-from lightning_clip.data.dataset import Dataset
+from lightning_clip.data.copies.search import picture_names
+from lightning_clip.data.dataset import Copies, Dataset, copies_in
 from lightning_clip.data.folders import mostly_missing
 from lightning_clip.data.labels import encode
 from lightning_clip.data.layouts import read_listing
 from lightning_clip.data.listing import Listing, name_rows, refuse_repeats
-from lightning_clip.data.splits import assign_splits, sample_groups, unit_names
+from lightning_clip.data.splits import (
+    UNDRAWN,
+    draw_splits,
+    given_splits,
+    join_units,
+    number_units,
+    sample_groups,
+    unit_names,
+)
 from lightning_clip.errors import UserError, some, suggest
 
 
 def load_dataset(config: Config) -> Dataset:
     """The checked, split and sampled table, and the task with what the data adds to it."""
-    listing = _indexed_listing(config)
+    return split_dataset(list_dataset(config), config)
+
+
+def list_dataset(config: Config) -> Dataset:
+    """Every row, checked. No image is read, so a split that the data does not give is `UNDRAWN`."""
+    listing = index_listing(read_listing(config), config.task, config.data)
     dataset = as_dataset(listing, config.task)
-    if not (listing.table["split"] == config.data.evaluate).any():
-        raise UserError(
-            f"{listing.source} has no {config.data.evaluate} images to score. "
-            f"Set data.evaluate to one of {some(listing.table['split'].unique())}."
-        )
-    return replace(dataset, table=_sampled(dataset.table, config))
+    _check_evaluated(dataset, config.data)
+    return dataset
+
+
+def split_dataset(listed: Dataset, config: Config) -> Dataset:
+    table, copies = _with_splits(listed.table, listed.source, config)
+    _check_evaluated(replace(listed, table=table), config.data)
+    counts = _train_counts(table, listed.task)
+    return replace(listed, table=_sampled(table, config), train_counts=counts, copies=copies)
 
 
 def as_dataset(indexed: Listing, task: Task) -> Dataset:
     task = _complete_task(task, indexed)
-    return Dataset(indexed.table, task, _train_counts(indexed.table, task))
+    counts = _train_counts(indexed.table, task)
+    return Dataset(indexed.table, task, counts, str(indexed.source), indexed.left_out)
 
 
 def load_listing(config: Config) -> Listing:
@@ -42,32 +62,67 @@ def load_listing(config: Config) -> Listing:
     `label` and `attribute` are names, "" where blank: the task's where it lists any, and else the
     data's own. `classes` and `attributes` list them. There is no `unit` column.
     """
-    listing = _indexed_listing(config)
-    table = _sampled(listing.table, config).drop(columns="unit")
+    listing = index_listing(read_listing(config), config.task, config.data)
+    table, _ = _with_splits(listing.table, listing.source, config)
+    table = _sampled(table, config).drop(columns="unit")
     for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
         table[role] = pd.array([*names, ""], dtype="str")[table[role].to_numpy()]
     return replace(listing, table=table)
 
 
-def _indexed_listing(config: Config) -> Listing:
-    return index_listing(read_listing(config), config.task, config.data, config.seed)
-
-
-def index_listing(listing: Listing, task: Task, data: DataConfig, seed: int) -> Listing:
+def index_listing(listing: Listing, task: Task, data: DataConfig, seed: int = 0) -> Listing:
     """All rows in the form of `Dataset.table`, with the names that their indices refer to."""
     listing = replace(listing, table=listing.table.reset_index(drop=True))
     _check_images(listing)
     labels, classes = encode(listing, "label", task.classes)
     attributes, attribute_names = encode(listing, "attribute", task.attributes)
     units = unit_names(listing, data)
-    listing = replace(listing, table=listing.table.assign(label=labels, attribute=attributes))
     table = listing.table.assign(
-        split=assign_splits(listing, units, data, seed),
-        unit=pd.factorize(units, sort=True)[0],
+        label=labels,
+        attribute=attributes,
+        split=given_splits(listing, units, data),
+        unit=number_units(units, listing.table["key"]),
     ).drop(columns="_row", errors="ignore")
     first = ["key", "label", "attribute", "split", "unit"]
     table = table[[*first, *table.columns.drop(first)]]
     return replace(listing, table=table, classes=classes, attributes=attribute_names)
+
+
+def _with_splits(
+    table: pd.DataFrame, source: object, config: Config
+) -> tuple[pd.DataFrame, Copies]:
+    """The table as it is, or with a drawn split in which copies of one picture stay together."""
+    if (table["split"] != UNDRAWN).all():
+        return table, []
+    pictures = picture_names(table, config.cache_dir)
+    units = unit_names(Listing(table, str(source)), config.data)
+    # A unit's name comes first in order, so that a patient stays put when a scan is added.
+    names = ("2:" + pictures).where(pictures != "", "3:" + _relative_keys(table, config))
+    names = ("1:" + units).where(units != "", names)
+    table = table.assign(unit=join_units(pd.factorize(names, sort=True)[0], pictures))
+    splits = draw_splits(table, names, config.data.split_fractions, config.seed)
+    counts = ", ".join(f"{(splits == split).sum():,} {split}" for split in SPLITS)
+    log.info(
+        f"{source} gives no split, so one was drawn with seed {config.seed}: {counts}. "
+        "Images without a label go to test."
+    )
+    table = table.assign(split=splits)
+    return table, copies_in(table, pictures)
+
+
+def _relative_keys(table: pd.DataFrame, config: Config) -> pd.Series:
+    """The same whether a table gives its paths in full or from the root."""
+    root = config.data.root or Path(config.data.metadata or "").parent
+    return table["key"].str.removeprefix(f"{Path(root).as_posix()}/")
+
+
+def _check_evaluated(dataset: Dataset, data: DataConfig) -> None:
+    splits = dataset.table["split"].unique()
+    if data.evaluate not in splits and UNDRAWN not in splits:
+        raise UserError(
+            f"{dataset.source} has no {data.evaluate} images to score. "
+            f"Set data.evaluate to one of {some(splits)}."
+        )
 
 
 def _check_images(listing: Listing) -> None:
@@ -114,15 +169,17 @@ def _complete_task(task: Task, listing: Listing) -> Task:
             f"task.phrases rewords {unknown[0]!r}, which is no name. {suggest(unknown[0], names)}"
         )
     try:
-        return task.replace(**changes)
+        return task.replace(**changes).worded()
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise UserError(f"The task does not fit {listing.source}: task.{cause}") from error
 
 
 def _sampled(table: pd.DataFrame, config: Config) -> pd.DataFrame:
-    limit = config.data.max_per_group
-    return sample_groups(table, limit, config.seed).reset_index(drop=True) if limit else table
+    if not (limit := config.data.max_per_group):
+        return table
+    sample = sample_groups(table, _relative_keys(table, config), limit, config.seed)
+    return sample.reset_index(drop=True)
 
 
 def _train_counts(table: pd.DataFrame, task: Task) -> np.ndarray:

@@ -11,11 +11,13 @@ from filelock import FileLock
 from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
-from lightning_clip.data.dataset import Dataset
-from lightning_clip.data.load import load_dataset
+from lightning_clip.data.copies.search import picture_names
+from lightning_clip.data.dataset import Dataset, copies_in, is_parted
+from lightning_clip.data.load import list_dataset, split_dataset
 from lightning_clip.data.shards.pack import with_addresses
+from lightning_clip.data.splits import UNDRAWN, join_units
 from lightning_clip.digests import digest_json
-from lightning_clip.errors import UserError, some
+from lightning_clip.errors import UserError
 from lightning_clip.files import check_writable
 from lightning_clip.methods.base import Method
 
@@ -27,29 +29,30 @@ def source_lock(source: object, cache_dir: Path) -> FileLock:
     return FileLock(cache_dir / "locks" / f"{digest_json(source)}.lock")
 
 
-def select(config: Config, methods: Sequence[Method], splits: Iterable[str]) -> Dataset:
-    """The rows of `splits` and of the methods' pools."""
-    needed = {*splits, *(split for method in methods for split in method.pool)}
+def list_images(config: Config, methods: Sequence[Method]) -> Dataset:
+    """All rows, with the checks that need no image and no model."""
     with source_lock(config.data.source, config.cache_dir):
-        dataset = load_dataset(config)
-    table = dataset.table
-    labels = {
-        pool: torch.tensor(table["label"][table["split"].isin(pool)].to_numpy())
-        for pool in {tuple(method.pool) for method in methods}
-    }
+        listed = list_dataset(config)
     for method in methods:
-        method.check(dataset.task)
-        if method.pool:
-            method.check_pool(labels[tuple(method.pool)])
-    return replace(dataset, table=table[table["split"].isin(needed)])
+        method.check(listed.task)
+    if (listed.table["split"] != UNDRAWN).all():
+        _check_pools(listed.table, methods)
+    return listed
 
 
-def in_shards(dataset: Dataset, config: Config) -> Dataset:
-    """Each row with its address in a shard, and without the copies of scored images."""
-    source = config.data.source
+def in_shards(
+    listed: Dataset, config: Config, methods: Sequence[Method], splits: Iterable[str]
+) -> Dataset:
+    """The rows of `splits` and of the methods' pools, each with its address in a shard."""
+    source, needed = config.data.source, {*splits, *(s for method in methods for s in method.pool)}
     with source_lock(source, config.cache_dir):
-        table = with_addresses(dataset.table, source, config.cache_dir)
-    return replace(dataset, table=_without_copies(table, config.data.evaluate))
+        dataset = split_dataset(listed, config)
+        dataset = replace(dataset, table=dataset.table[dataset.table["split"].isin(needed)])
+        if (listed.table["split"] != UNDRAWN).all():  # a drawn split has seen to its copies
+            dataset = _without_leaks(dataset, config)
+        _check_pools(dataset.table, methods)
+        table = with_addresses(dataset.table.reset_index(drop=True), source, config.cache_dir)
+    return replace(dataset, table=table)
 
 
 def refuse_leaks(methods: Iterable[Method], evaluated: str) -> None:
@@ -62,15 +65,38 @@ def refuse_leaks(methods: Iterable[Method], evaluated: str) -> None:
             )
 
 
-def _without_copies(table: pd.DataFrame, evaluated: str) -> pd.DataFrame:
-    """Keep copies of the scored images out of every pool. Public datasets have such copies too."""
-    is_scored = table["split"] == evaluated
-    is_copy = (
-        ~is_scored & (table["_fault"] == "") & table["_digest"].isin(table["_digest"][is_scored])
-    )
-    if is_copy.any():
+def _check_pools(table: pd.DataFrame, methods: Sequence[Method]) -> None:
+    labels = {
+        pool: torch.tensor(table["label"][table["split"].isin(pool)].to_numpy())
+        for pool in {tuple(method.pool) for method in methods}
+    }
+    for method in methods:
+        if method.pool:
+            method.check_pool(labels[tuple(method.pool)])
+
+
+def _without_leaks(dataset: Dataset, config: Config) -> Dataset:
+    """Name the copies that a given split parts, and keep those of scored images out of the pools.
+
+    It is no error, since public datasets have such copies too. The other copies share a unit.
+    """
+    table, evaluated = dataset.table, config.data.evaluate
+    pictures = picture_names(table, config.cache_dir)
+    copies = copies_in(table, pictures)
+    if parted := list(filter(is_parted, copies)):
         log.warning(
-            f"These images also occur in {evaluated}, byte for byte, so no method fits on them: "
-            f"{some(table['key'][is_copy])}."
+            f"{dataset.source}: the split parts the copies of {len(parted):,} of the pictures, "
+            f"such as {'; '.join(map(_places, parted[:5]))}. "
+            f"Copies of {evaluated} images are left out of the pools."
         )
-    return table[~is_copy].reset_index(drop=True)
+    is_scored = table["split"] == evaluated
+    is_leak = ~is_scored & (pictures != "") & pictures.isin(pictures[is_scored])
+    leaks = {f"copied from {evaluated}": table["key"][is_leak].tolist()}
+    table = table[~is_leak]
+    table = table.assign(unit=join_units(table["unit"].to_numpy(), pictures[~is_leak]))
+    return replace(dataset, table=table, left_out=dataset.left_out | leaks, copies=copies)
+
+
+def _places(copies: list[tuple[str, str]]) -> str:
+    one_of_each = {split: key for key, split in copies}
+    return " and ".join(f"{key!r} in {split}" for split, key in one_of_each.items())

@@ -1,8 +1,12 @@
 import random
 from collections import Counter
 
+import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
 
+from lightning_clip.data.splits import draw_splits
 from lightning_clip.errors import UserError
 
 SIZES = {("cat", "in"): 100, ("cat", "out"): 10, ("dog", "in"): 2, ("dog", "out"): 1}
@@ -10,14 +14,69 @@ ROWS = [f"{y}{a}{i}.jpg,{y},{a}" for (y, a), size in SIZES.items() for i in rang
 HEADER = "file,label,attribute"
 
 
-def test_a_drawn_split_is_stratified_and_announced(listed, load, named, notes):
+def test_a_drawn_split_leaves_no_group_out_and_is_announced(listed, load, named, notes):
     dataset = load(listed(HEADER, *ROWS, "new.jpg,,in"))
     counts = Counter(named(dataset).values())
     found = [[counts[*group, split] for split in ("train", "val", "test")] for group in SIZES]
-    assert found == [[50, 20, 30], [5, 2, 3], [1, 0, 1], [0, 0, 1]]
+    assert min(found[1]) > 0 and found[2:] == [[1, 0, 1], [0, 0, 1]]
     assert named(dataset)["new.jpg"] == (None, "in", "test")
-    assert dataset.train_counts.tolist() == [[50, 5], [1, 0]]
+    assert dataset.train_counts.tolist() == [[found[0][0], found[1][0]], [1, 0]]
     assert "drawn with seed 0" in notes.text
+
+
+def drawn(labels, seed, fractions=(0.5, 0.2, 0.3)):
+    table = pd.DataFrame({"label": labels, "attribute": -1, "unit": range(len(labels))})
+    return draw_splits(table, table["unit"].astype("str"), fractions, seed)
+
+
+def test_splits_get_their_shares():
+    shares = drawn([0] * 20_000, seed=0, fractions=(6, 1, 3)).value_counts(normalize=True)
+    assert shares.to_dict() == pytest.approx({"train": 0.6, "val": 0.1, "test": 0.3}, abs=0.01)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_small_groups_fill_test_then_train_then_val(seed):
+    sizes = [1, 2, 3, 4, 5, 6, 9] * 10
+    labels = np.repeat(range(len(sizes)), sizes)
+    for size, (_, splits) in zip(sizes, drawn(labels, seed).groupby(labels), strict=True):
+        due = {"test"} if size == 1 else {"test", "train"} if size < 5 else {"test", "train", "val"}
+        assert set(splits) >= due
+
+
+def test_an_image_keeps_its_split(root, load):
+    rng = np.random.default_rng(0)
+    pictures = [Image.fromarray(rng.integers(0, 256, (16, 16, 3), "u1")) for _ in range(120)]
+    labels = rng.choice(["cat", "dog"], 120)
+
+    def splits(files, labels, folder=root):
+        for picture, file in zip(pictures, files, strict=False):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            picture.save(folder / file)
+        if folder == root:
+            pd.DataFrame({"file": files, "label": labels}).to_csv(root / "metadata.csv")
+        return load(folder).table.set_index("key")["split"][files].tolist()
+
+    files = [f"{number}.png" for number in range(120)]
+    first = splits(files, labels)
+    assert set(first) == {"train", "val", "test"}
+    assert splits([str(root / file) for file in files], labels) == first
+    assert splits(files, rng.permutation(labels)) == first
+    assert splits(files[:90], labels[:90]) == first[:90]
+    renamed = [f"{label}/photo {number}.png" for number, label in enumerate(labels)]
+    assert splits(renamed, None, root.with_name("sorted")) == first
+
+
+def test_a_sample_is_the_same_with_full_paths(root, listed, load):
+    keys = load(listed(HEADER, *ROWS), max_per_group=3).table["key"]
+    full = load(listed(HEADER, *(f"{root}/{row}" for row in ROWS)), max_per_group=3).table["key"]
+    assert full.tolist() == (f"{root}/" + keys).tolist()
+
+
+def test_rows_that_spell_a_blank_unit_stand_alone(listed, load):
+    rows = [
+        f"{i}.jpg,{'ab'[i % 2]},{name}" for i, name in enumerate(["NA", "NA", "-1", "-1", 7, 7])
+    ]
+    assert load(listed("file,label,patient", *rows), unit="patient").table["unit"].nunique() == 5
 
 
 def test_draws_depend_on_the_seed_and_not_on_row_order(listed, load, named):

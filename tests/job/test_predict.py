@@ -12,8 +12,10 @@ import yaml
 from PIL import Image
 from sklearn.metrics import accuracy_score
 
+import lightning_clip
 from lightning_clip.config.methods import CATALOG
 from lightning_clip.devices import hardware
+from lightning_clip.models.backbones.base import load_backbone
 
 WITHOUT_CAPTIONS = [name for name in CATALOG if not name.startswith("blip")]
 
@@ -100,6 +102,24 @@ def test_a_copy_of_a_test_image_is_reported_and_kept_out_of_the_pool(cli, predic
     pd.testing.assert_frame_equal(with_copy, predict())
 
 
+@pytest.mark.parametrize("root", ["pets", "shards"])
+def test_resized_copies_that_a_given_split_parts_are_named_and_counted(root, cli, pets):
+    for source, copy in (("test.0", "train.0"), ("val.1", "train.1"), ("train.2", "train.6")):
+        picture = Image.open(f"pets/{source}.png").resize((6, 5)).resize((96, 80), Image.BICUBIC)
+        picture.save(f"pets/{source}.png")
+        picture.resize((60, 50)).save(f"pets/{copy}.png")
+    assert cli("pack", "--data.root", "pets", "--output", "shards").error is None
+    results = lightning_clip.predict("pets.yaml", data={"root": root})
+    assert results.metrics["left_out"] == {"copied from test": 1}
+    assert results.metrics["copies"] == {"pictures": 3, "images": 6, "parted": 2}
+    units = results.run.data.table.set_index("key")["unit"]
+    assert "train.0.png" not in units and units.nunique() == 45
+    assert (
+        units["val.1.png"] == units["train.1.png"] and units["train.2.png"] == units["train.6.png"]
+    )
+    assert "Left out of the run: 1 copied from test" in Path("out/report.html").read_text("utf-8")
+
+
 def test_no_method_fits_on_the_scored_labels(cli, pets):
     error = cli("predict", "--config", "pets.yaml", "--data.evaluate", "val").error
     assert "settings.balanced.pool" in error
@@ -136,14 +156,19 @@ def test_a_method_from_outside_the_package(predict):
     assert (predictions[name] == predictions.label).all()
 
 
-def test_bf16_is_the_default_only_where_it_is_native_and_measured(predict, save_clip, monkeypatch):
+def test_bf16_is_the_default_only_where_it_is_native_and_measured(predict, monkeypatch):
+    def measured(*arguments):
+        backbone = load_backbone(*arguments)
+        backbone.tolerates_bf16 = True
+        return backbone
+
     def chosen(*words):
         predict("--methods", "zero_shot", "--trainer.precision", "auto", *words)
         return yaml.safe_load(Path("out/config.yaml").read_bytes())["trainer"]["precision"]
 
-    resnet = {"image_size": 64, "width": 8, "head_width": 16, "layers": [1, 1, 1, 1]}
+    monkeypatch.setattr(hardware, "_has_native_bf16", lambda _: True)
+    assert chosen() == "32-true"  # nobody has measured this tiny ViT
+    monkeypatch.setattr("lightning_clip.pipeline.load_backbone", measured)
+    assert chosen() == "bf16-true"
     monkeypatch.setattr(hardware, "_has_native_bf16", lambda _: False)
     assert chosen() == "32-true"
-    monkeypatch.setattr(hardware, "_has_native_bf16", lambda _: True)
-    assert chosen() == "bf16-true"
-    assert chosen("--model.name", save_clip(vision_cfg=resnet)) == "32-true"

@@ -58,6 +58,15 @@ def caveats(metrics: Json) -> Iterator[str]:
     samples, groups = metrics["samples"], metrics["groups"]
     if samples["skipped"]:
         yield f"Skipped {counted(samples['skipped'], 'unreadable image')}."
+    if samples["left_out"] > samples["skipped"]:
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in metrics["left_out"].items())
+        yield f"Left out of the run: {reasons}. left_out.csv names them."
+    if (copies := metrics["copies"])["pictures"]:
+        parted = f", and the split parts {copies['parted']:,}" if copies["parted"] else ""
+        yield (
+            f"{copies['images']:,} images are copies of {counted(copies['pictures'], 'picture')}"
+            f"{parted}. No method is scored on a picture that it fits on. copies.csv names them."
+        )
     if samples["unlabelled"]:
         yield f"Predicted, but not scored: {counted(samples['unlabelled'], 'image')} with no label."
     if samples["blank_attribute"] and metrics["worst_over"] == "classes":

@@ -1,0 +1,1 @@
+"""Finding the images that are one picture, re-saved or resized."""

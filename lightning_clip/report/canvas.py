@@ -55,9 +55,3 @@ def save_figure(draw: Callable[[Numbers], Figure], numbers: Numbers, stem: Path)
                 figure.savefig(temporary, format=kind, metadata=metadata)
             figure.set_layout_engine("none")  # laid out once
     return stem.with_suffix(".png")
-
-
-def remove_figure(stem: Path) -> None:
-    """An earlier run's figure must not pass for this run's."""
-    for suffix in (".pdf", ".png"):
-        stem.with_suffix(suffix).unlink(missing_ok=True)

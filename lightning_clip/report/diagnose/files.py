@@ -4,7 +4,7 @@ from base64 import b64encode
 from pathlib import Path
 
 from lightning_clip.analysis.diagnose.finding import Finding
-from lightning_clip.report.canvas import remove_figure, save_figure
+from lightning_clip.report.canvas import save_figure
 from lightning_clip.report.diagnose import error_figures, position_figures
 from lightning_clip.report.formats import FORMAT_VERSION, save_json, save_text
 from lightning_clip.report.pages import templates
@@ -28,8 +28,6 @@ def write_findings(findings: list[Finding], headline: str, model: str, folder: P
         if finding.numbers:
             png = save_figure(DRAW[finding.name], finding.numbers, stem)
             pictures[finding.name] = b64encode(png.read_bytes()).decode()
-        else:
-            remove_figure(stem)
     template = templates().get_template(PAGE)
     page = template.render(
         findings=findings,

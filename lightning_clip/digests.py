@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from filelock import FileLock
 
 from lightning_clip.cache_layout import part_folder
-from lightning_clip.files import RECORDS, replacing
+from lightning_clip.files import RECORDS, check_writable, replacing
 
 SEAL = ".digest"
 LISTING = f"{RECORDS}.listing"
@@ -45,6 +46,13 @@ def digest_file(path: Path, cache_dir: Path) -> str:
     if (found := read_note(note)) is None:
         write_note(note, found := digest_content(path))
     return found
+
+
+def source_lock(source: object, cache_dir: Path) -> FileLock:
+    """Whichever rank or run comes first downloads and packs; the others wait, then find it done."""
+    check_writable(cache_dir / "locks", "cache_dir")
+    (cache_dir / "locks").mkdir(parents=True, exist_ok=True)
+    return FileLock(cache_dir / "locks" / f"{digest_json(source)}.lock")
 
 
 def note_beside(path: Path) -> Path:

@@ -15,7 +15,10 @@ RECORDS = ".lightning_clip"  # in an output folder: the list of what we wrote th
 CONFIG_HEADER = "# The resolved config of a lightning_clip run."
 STUDIES = {"diagnose": "diagnose.html", "sweep": "sweep.json", "coverage": "coverage.json"}
 EARLIER = "earlier_runs"
-RESULTS = ("config.yaml", "predictions.parquet", "report.html", "metrics.json")
+RESULTS = (
+    *("config.yaml", "predictions.parquet", "report.html", "metrics.json"),
+    *("left_out.csv", "copies.csv"),
+)
 TABLES = ("table.csv", "table.md", "table.tex")
 
 

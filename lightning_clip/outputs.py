@@ -54,10 +54,12 @@ FILES = {
     "sweep": ("sweep.json", "sweep.parquet", "curves.pdf", "curves.png"),
     "coverage": ("coverage.json", "coverage.csv", "coverage.pdf", "coverage.png"),
 }
-MARKS = {  # how the files of 0.1.0 and 0.2.0 begin, which kept no record
+MARKS = {  # how our files begin, for a folder without a record, as 0.1.0 and 0.2.0 left them
     "config.yaml": CONFIG_HEADER,
     "metrics.json": '"format_version": 1,',
     "report.html": " · lightning_clip</title>",
+    "left_out.csv": '"key","reason","format_version"',
+    "copies.csv": '"picture","key","split","format_version"',
     "classifier.json": '"version": 1,',
     "diagnose.html": '<meta name="format_version"',
     "sweep.json": '{"format_version": 1,',

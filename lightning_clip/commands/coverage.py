@@ -14,7 +14,8 @@ from lightning_clip.analysis.coverage.ranking import coverage_table, rare_classe
 from lightning_clip.analysis.coverage.term_counts import count_terms
 from lightning_clip.analysis.coverage.terms import task_terms
 from lightning_clip.config.run import Config
-from lightning_clip.data.load import load_dataset
+from lightning_clip.data.load import list_dataset
+from lightning_clip.digests import source_lock
 from lightning_clip.errors import UserError
 from lightning_clip.outputs import check_output, saving
 from lightning_clip.report.coverage.files import write_coverage
@@ -23,7 +24,10 @@ from lightning_clip.report.coverage.terminal import print_coverage
 
 def run(config: Config) -> None:
     check_output(config, ["coverage"])
-    task = config.task if config.task.classes else load_dataset(config).task
+    task = config.task
+    if not task.classes:
+        with source_lock(config.data.source, config.cache_dir):
+            task = list_dataset(config).task
     terms = task_terms(task, config.coverage)
     measures = list(_measures(config, list(terms.kinds)))
     if not measures:

@@ -56,6 +56,7 @@ def quick_figures(monkeypatch):
     [
         (PREDICT, "out/report.html"),
         (PREDICT, "out/metrics.json"),
+        (PREDICT, "out/copies.csv"),
         (PREDICT, "out/predictions.parquet"),
         (PREDICT, "out/classifiers"),
         (PREDICT, "out/classifiers/balanced/tensors.safetensors"),
@@ -238,9 +239,9 @@ def test_a_kill_at_any_rename_loses_nothing_and_blocks_nothing(monkeypatch, mode
         found = contents(f"{fatal}")
         assert "metrics.json" not in found or len(set(found.values())) == 1
         save("third", **second)
-        assert list(contents(f"{fatal}").values()) == [b"third"] * 6
+        assert list(contents(f"{fatal}").values()) == [b"third"] * 8
         aside = list(contents(f"{fatal}/earlier_runs").values())
-        assert aside.count(b"first") == (6 if model == "RN50" else 0)
+        assert aside.count(b"first") == (8 if model == "RN50" else 0)
     assert fatal >= 8
 
 
@@ -282,6 +283,16 @@ def test_a_damaged_record_loses_nothing_and_blocks_nothing(predict):
     record.write_text(record.read_text().replace("report", "peport"))
     predict("--methods", "zero_shot")
     assert contents("out/earlier_runs/1") == first
+
+
+def test_a_list_of_images_goes_when_the_next_run_has_none(predict):
+    intact = Path("pets/train.0.png").read_bytes()
+    write("pets/train.0.png")
+    predict("--data.skip_unreadable", "true")
+    assert pd.read_csv("out/left_out.csv")["key"].tolist() == ["train.0.png"]
+    Path("pets/train.0.png").write_bytes(intact)
+    predict()
+    assert not Path("out/left_out.csv").exists()
 
 
 def test_a_figure_that_is_no_longer_drawn_does_not_stay():

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from filelock import FileLock
-
 from lightning_clip.cache_layout import part_folder
 from lightning_clip.console import log
 from lightning_clip.data.locations import expand_braces, is_pattern, is_shard, natural_order
@@ -24,7 +22,14 @@ from lightning_clip.data.remote.transfer import (
 )
 from lightning_clip.data.remote.urls import is_http, public, split_url
 from lightning_clip.data.shards import sidecars
-from lightning_clip.digests import digest_file, digest_json, note_beside, read_note, write_note
+from lightning_clip.digests import (
+    digest_file,
+    digest_json,
+    note_beside,
+    read_note,
+    source_lock,
+    write_note,
+)
 from lightning_clip.errors import UserError
 
 
@@ -106,7 +111,7 @@ class Mirror:
     def _update(self, url: str) -> Path:
         path, current = self._path(url), version(url + self.query)
         if not (current and self._intact(path).get("version") == current):
-            with FileLock(self.cache_dir / "locks" / f"{digest_json(path)}.lock"):
+            with source_lock(["copy", path], self.cache_dir):
                 try:
                     fetch(url + self.query, path)
                 except UnreachableError as error:  # the old copy is known to be out of date

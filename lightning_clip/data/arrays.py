@@ -25,8 +25,10 @@ def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) 
                 f"There are {count:,} embeddings, and {name}s of shape {np.shape(values)}."
             )
         table["group" if name == "unit" else name] = _as_text(values)
+    if (table["split"] == "").all():
+        table["split"] = "train"
     data = DataConfig(unit="group" if "group" in table else None)
-    return as_dataset(index_listing(Listing(table, "The arguments"), task, data, seed=0), task)
+    return as_dataset(index_listing(Listing(table, "The arguments"), task, data), task)
 
 
 def _as_text(values: ArrayLike) -> pd.Series:

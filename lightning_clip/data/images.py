@@ -64,10 +64,8 @@ def name_unreadable(reasons: dict[str, str], limit: int = 20) -> str:
     return f"{len(reasons):,} of the images cannot be read: {named}{more}."
 
 
-def decode(data: bytes, shrink: Callable[[Image.Image], Small] | int) -> Any:
+def decode(data: bytes, shrink: Callable[[Image.Image], Small]) -> Small:
     """What `shrink` makes of the whole picture. A huge one is freed before the next is decoded."""
-    if isinstance(shrink, int):
-        return decode(data, Image.Image.copy)
     with _as_unreadable():
         image = _open(data)
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):

@@ -1,6 +1,8 @@
 import pandas as pd
 import pytest
 
+from lightning_clip.analysis.coverage.terms import task_terms
+from lightning_clip.config.analysis import CoverageConfig
 from lightning_clip.config.task import Task
 from lightning_clip.config.words import as_words
 from lightning_clip.data.arrays import dataset_of
@@ -173,3 +175,25 @@ def test_names_as_words(names, words):
 def test_a_list_that_is_written_in_words_stays_as_it_is():
     names = ["go-kart", "sea lion", "PlayStation", "tennis ball"]
     assert as_words(names) == names
+
+
+def test_prompts_get_words_and_results_keep_the_spelling(listed, load):
+    root = listed("file,label,attribute", "a.jpg,BlueJay,on_land", "b.jpg,sea_gull,at-sea")
+    task = load(root, {"phrases": {"sea_gull": "big_gull"}}).task
+    assert (task.classes, task.attributes) == (["BlueJay", "sea_gull"], ["at-sea", "on_land"])
+    assert task.class_texts() == [["a photo of a Blue Jay."], ["a photo of a big_gull."]]
+    assert task.attribute_texts() == [["a photo taken at sea."], ["a photo taken on land."]]
+
+
+def test_coverage_counts_the_words_too():
+    terms = task_terms(Task(classes=["BlueJay", "001.Crow"]), CoverageConfig())
+    assert terms.classes == {"BlueJay": "blue jay", "001.Crow": "crow"}
+
+
+def test_a_task_that_was_saved_without_phrases_keeps_its_prompts():
+    assert Task(classes=["BlueJay", "crow"]).class_texts()[0] == ["a photo of a BlueJay."]
+
+
+def test_arrays_whose_splits_are_all_blank_are_train():
+    dataset = dataset_of(2, {"label": ["a", "b"], "split": [None, None]}, Task())
+    assert dataset.table["split"].tolist() == ["train", "train"]

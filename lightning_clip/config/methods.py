@@ -24,7 +24,7 @@ class NoSettings:
 class DatSettings:
     n: Annotated[int, Field(ge=2)] = 56
     """References per group."""
-    herdings: PositiveInt = 64
+    herdings: PositiveInt | Literal["auto"] = "auto"
     """Choices of references to average over. 1 is the paper's method, with nothing added."""
     shortlist: PositiveInt = 8
     """Groups in which each image's density is measured. In any others it is estimated."""

@@ -33,6 +33,7 @@ from lightning_clip.methods.prompts import Prompts
 from sphere_knn import DensityIndex, Estimator
 
 EPSILON = 1e-6
+HERDINGS, FEW_GROUPS = 128, 32  # more groups get a quarter of the herdings, to save time
 VARIANT_SETTINGS = ("k", "lambda_", "estimator", "metric", "aggregation", "shortlist")
 """Those that `Dat.variant` can change after the fit."""
 
@@ -51,10 +52,12 @@ class Dat(DatSettings, Method):
         """Fit on each group's rows of the pool, unchecked."""
         self.classes = prompts.classes  # [C, D]
         self.groups = group_embeddings(prompts)  # [C, M, D]
-        if self.herdings == 1:
+        usual = HERDINGS if len(members) <= FEW_GROUPS else HERDINGS // 4
+        herdings = usual if self.herdings == "auto" else self.herdings
+        if herdings == 1:
             chosen = References.single(pool, members, self.n)
         else:
-            chosen = References.steady(pool, members, self.n, self.herdings, len(self.classes))
+            chosen = References.steady(pool, members, self.n, herdings, len(self.classes))
         self.bank, self.owners, self.centres = chosen.bank, chosen.owners, chosen.centres
         self.picks, self.sizes, self.sets = chosen.picks, chosen.sizes, chosen.sets
         for derived in ("_references", "_index", "_partial"):  # an earlier fit's
@@ -82,7 +85,7 @@ class Dat(DatSettings, Method):
 
     @property
     def uses_shortlist(self) -> bool:
-        return self.herdings > 1 and len(self.sizes) > self.shortlist
+        return self.herdings != 1 and len(self.sizes) > self.shortlist
 
     def _scores(self, embeddings: Tensor, density: Tensor) -> Tensor:
         group_scores = self.group_scores(self.cosines(embeddings), density)

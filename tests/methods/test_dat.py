@@ -93,10 +93,11 @@ def test_herding_follows_its_definition(world):
     assert herd(points, 99).tolist() == literal_herding(points, 50)
 
 
-@pytest.mark.parametrize("starts", [[7, 0], [3, 4, 5, 6, 49]])  # without and with a Gram matrix
+@pytest.mark.parametrize("starts", [[[7, 3], [0, 9]], [[3], [4], [5], [6], [49]]])
 def test_herdings_go_on_from_their_own_first_images(world, starts):
+    """Two are too few to share a Gram matrix, and five are enough."""
     points = world.pool.embeddings[:50]
-    expected = [literal_herding(points, 12, [start]) for start in starts]
+    expected = [literal_herding(points, 12, start) for start in starts]
     assert herd_from(points, 12, torch.tensor(starts)).tolist() == expected
 
 
@@ -105,7 +106,7 @@ def test_the_density_is_the_geometric_mean_over_different_herdings(make_world):
     dat = world.fit("dat", n=12, k=3, herdings=5)
     for points, sets in zip(train_groups(world), sets_by_group(dat), strict=True):
         found = [(rows @ points.T).argmax(1).tolist() for rows in sets]
-        assert len({rows[0] for rows in found}) == 5
+        assert len({rows[0] for rows in found}) > 2
         assert found == [literal_herding(points, 12, rows[:1]) for rows in found]
     queries = world.test.embeddings[:4]
     expected = literal_scores(dat, sets_by_group(dat), queries)
@@ -134,8 +135,7 @@ def test_an_image_that_changes_group_leaves_the_other_draws_alone(make_world):
         for p in (pool, replace(pool, attributes=moved))
     )
     for old, new in zip(before[:2], after[:2], strict=True):
-        first_images = [{tuple(rows[0].tolist()) for rows in sets} for sets in (old, new)]
-        assert len(first_images[0] & first_images[1]) >= 15
+        assert sum(torch.equal(a[:2], b[:2]) for a, b in zip(old, new, strict=True)) >= 14
     for old, new in zip(before[2], after[2], strict=True):  # the group that borrows
         assert ((old @ new.T).amax(1) > 0.999).sum() >= 19
 

@@ -110,4 +110,4 @@ def test_auto_keeps_balanced_unless_a_rival_is_clearly_better(make_world):
     auto = world.fit("auto")
     assert auto.choice.startswith("dat")
     assert world.worst_group(auto) > 0.8 > world.worst_group(world.fit("balanced"))
-    assert auto.chosen.sets == [64] * 4
+    assert auto.chosen.sets == [128] * 4

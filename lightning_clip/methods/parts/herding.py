@@ -27,17 +27,18 @@ def herd(embeddings: Tensor, n: int) -> Tensor:
 
 
 def herd_from(embeddings: Tensor, n: int, starts: Tensor) -> Tensor:
-    """[H, n]: a herding of more than n rows from each of the first rows `starts` [H].
+    """[H, n]: a herding of more than n rows from each list of first rows in `starts` [H, S].
 
     They are averaged, so no single choice matters, and float32 will do.
     """
     points = embeddings - embeddings.mean(0)
     gram = points @ points.T if len(points) <= min(len(starts) * n, MAX_GRAM_ROWS) else None
     costs = points.norm(dim=1).square_().repeat(len(starts), 1)  # [H, N]
-    chosen = [starts]
-    for _ in range(n - 1):
-        last = chosen[-1]
+    chosen = list(starts.unbind(1))
+    for step in range(1, n):
+        last = chosen[step - 1]
         costs.add_(points[last] @ points.T if gram is None else gram.index_select(0, last), alpha=2)
         costs.scatter_(1, last[:, None], torch.inf)
-        chosen.append(torch.from_numpy(costs.numpy().argmin(1)))  # several times torch's speed
+        if step == len(chosen):
+            chosen.append(torch.from_numpy(costs.numpy().argmin(1)))  # far quicker than torch's
     return torch.stack(chosen, 1)

@@ -16,6 +16,7 @@ from lightning_clip.methods.parts.sampling import generator
 
 MIN_REFERENCES = 2  # a lone reference has no neighbour to take a density from
 LOANS = 8  # sets of a group that borrows. They are drawn at random, so rounding cannot steer them
+REFERENCES_PER_START = 16  # herdings from a single random image often merge
 HALF_TRUST_SIZE = 8  # the mean of a group this small counts as much as what the others suggest
 CLASS_RIDGE = 1  # where class and attribute always go together, the attribute gets the credit
 
@@ -44,14 +45,13 @@ class References:
     @classmethod
     def steady(cls, pool: Pool, members: list[Tensor], n: int, herdings: int, classes: int) -> Self:
         """Many herdings of each large group. A small one borrows from others, up to n."""
-        # An image's place in each draw is its own, whichever others are in its group.
-        tickets = torch.rand(1 + LOANS, len(pool), generator=generator(pool.seed))
+        lottery = _Lottery(len(pool), pool.seed)
         width = len(members) // classes
-        offers = [_offer(members, a, width, tickets[1:], 2 * n) for a in range(width)]
+        offers = [_offer(members, a, width, lottery, 2 * n) for a in range(width)]
         chosen = []
         for group, rows in enumerate(members):
             if len(rows) > n:
-                starts = tickets[0, rows].argsort(stable=True)[:herdings]
+                starts = lottery.draw(rows, herdings, 1 + n // REFERENCES_PER_START)
                 chosen.append(rows[herd_from(pool.embeddings[rows], n, starts)])
             else:
                 chosen.append(_topped_up(rows, offers[group % width], n))
@@ -94,11 +94,28 @@ class References:
         return self.picks.split([a * b for a, b in zip(self.sets, self.sizes, strict=True)])
 
 
-def _offer(members: list[Tensor], attribute: int, width: int, tickets: Tensor, size: int) -> Tensor:
+class _Lottery:
+    """Seeded draws in which a row's luck is its own, whichever other rows take part.
+
+    An image that `dat_star` puts in another group therefore leaves the other draws as they are.
+    """
+
+    def __init__(self, count: int, seed: int) -> None:
+        self.tickets = torch.rand(count, generator=generator(seed), dtype=torch.float64)
+
+    def draw(self, rows: Tensor, draws: int, size: int) -> Tensor:
+        """[draws, up to size] places in `rows`."""
+        factors = 2**20 * torch.rand(draws, 1, generator=generator(0), dtype=torch.float64)
+        return (factors * self.tickets[rows]).frac_().topk(min(size, len(rows))).indices
+
+
+def _offer(
+    members: list[Tensor], attribute: int, width: int, lottery: _Lottery, size: int
+) -> Tensor:
     """[LOANS, up to size]: random draws of an attribute's images, and if they run out, others."""
 
     def drawn(rows: Tensor, count: int) -> Tensor:
-        return rows[tickets[:, rows].topk(min(count, len(rows))).indices]
+        return rows[lottery.draw(rows, LOANS, count)]
 
     alike = drawn(torch.cat(members[attribute::width]), size)
     if alike.shape[1] == size or width == 1:

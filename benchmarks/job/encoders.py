@@ -39,7 +39,7 @@ def our_path(name: str, threads: ThreadPoolExecutor) -> Encode:
     encoder.to(DEVICE, torch.bfloat16 if IS_BF16 else torch.float32)
 
     def encode(files: list[bytes]) -> Tensor:
-        pixels = threads.map(lambda f: encoder.preprocess(decode(f, encoder.resolution)), files)
+        pixels = threads.map(lambda f: decode(f, encoder.preprocess), files)
         return encoder(torch.stack(list(pixels)).to(DEVICE))[0].cpu()
 
     return encode

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 import torch
-from filelock import FileLock
 
 from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.run import Config
@@ -16,17 +14,9 @@ from lightning_clip.data.dataset import Dataset, copies_in, is_parted
 from lightning_clip.data.load import list_dataset, split_dataset
 from lightning_clip.data.shards.pack import with_addresses
 from lightning_clip.data.splits import UNDRAWN, join_units
-from lightning_clip.digests import digest_json
+from lightning_clip.digests import source_lock
 from lightning_clip.errors import UserError
-from lightning_clip.files import check_writable
 from lightning_clip.methods.base import Method
-
-
-def source_lock(source: object, cache_dir: Path) -> FileLock:
-    """Whichever rank or run comes first downloads and packs; the others wait, then find it done."""
-    check_writable(cache_dir / "locks", "cache_dir")
-    (cache_dir / "locks").mkdir(parents=True, exist_ok=True)
-    return FileLock(cache_dir / "locks" / f"{digest_json(source)}.lock")
 
 
 def list_images(config: Config, methods: Sequence[Method]) -> Dataset:

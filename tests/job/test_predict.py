@@ -118,6 +118,23 @@ def test_resized_copies_that_a_given_split_parts_are_named_and_counted(root, cli
         units["val.1.png"] == units["train.1.png"] and units["train.2.png"] == units["train.6.png"]
     )
     assert "Left out of the run: 1 copied from test" in Path("out/report.html").read_text("utf-8")
+    assert pd.read_csv("out/left_out.csv")["key"].tolist() == ["train.0.png"]
+    named = pd.read_csv("out/copies.csv").groupby("picture")["key"].agg(sorted)
+    assert sorted(named) == [
+        ["test.0.png", "train.0.png"],
+        ["train.1.png", "val.1.png"],
+        ["train.2.png", "train.6.png"],
+    ]
+
+
+def test_every_file_that_is_left_out_is_counted(predict):
+    Path("pets/phone.HEIC").write_bytes(b"a photo")
+    Path("pets/train.0.png").write_bytes(b"cut")
+    predict("--data.skip_unreadable", "true")
+    metrics = json.loads(Path("out/metrics.json").read_bytes())
+    assert metrics["samples"]["left_out"] == 2 and [*metrics["left_out"].values()] == [1, 1]
+    assert set(pd.read_csv("out/left_out.csv")["key"]) == {"phone.HEIC", "train.0.png"}
+    assert "1 unreadable" in Path("out/report.html").read_text("utf-8")
 
 
 def test_no_method_fits_on_the_scored_labels(cli, pets):

@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=8)
     parser.add_argument("--precision", choices=DTYPES, default="32-true", help="of our side")
     parser.add_argument("--model", default=BlipConfig().model)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("speed.json"))
+    parser.add_argument("--output", type=Path, help="a JSON file for the results")
     options = parser.parse_args()
 
     paths = sorted(options.folder.rglob("*.jpg"))
@@ -131,8 +131,10 @@ def main() -> None:
         "images": len(pictures),
         "per_image": measure(BlipConfig(model=options.model), pictures, DTYPES[options.precision]),
     }
-    options.output.write_text(json.dumps(results, indent=1) + "\n")
-    print(options.output.read_text(), end="")
+    text = json.dumps(results, indent=1)
+    if options.output:
+        options.output.write_text(text + "\n")
+    print(text)
 
 
 if __name__ == "__main__":

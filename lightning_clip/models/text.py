@@ -116,7 +116,3 @@ def _refuse_alike(rivals: Rivals, keys: dict[str, str]) -> None:
                         "gives both the same tokens. Reword one, for example in task.phrases."
                     )
             seen[keys[text]].append((name, text))
-
-
-def check_lengths(texts: Sequence[str], backbone: Backbone) -> None:
-    _keys(texts, backbone)

@@ -476,6 +476,16 @@ def test_texts_that_an_earlier_release_cached_are_not_read(tiny_clip, images):
     assert_close(found, stock(tiny_clip, images), atol=1e-5, rtol=0)
 
 
+def test_classes_with_equal_tokens_stop_the_run_on_any_cache(cli, predict, encoded):
+    predict()
+    encoded.clear()
+    for cache in ("cache", "empty"):
+        words = ("--task.phrases.dog", "CAT", "--cache_dir", cache, "--output_dir", "second")
+        error = cli("predict", "--config", "pets.yaml", *words).error
+        assert "cannot tell 'a photo of a cat.' from 'a photo of a CAT.'" in error
+    assert not encoded
+
+
 def test_only_rivals_that_are_used_need_tokens_of_their_own(tokenizer):
     backbone = load(save(*clip(tokenizer)))
     task = Task(

@@ -3,7 +3,7 @@
 from lightning_clip import captioning
 from lightning_clip.config.method_settings import method_class
 from lightning_clip.config.run import Config
-from lightning_clip.data.load import load_dataset
+from lightning_clip.data.load import list_dataset
 from lightning_clip.data.prepare import source_lock
 from lightning_clip.models.backbones.base import load_backbone
 
@@ -11,7 +11,7 @@ from lightning_clip.models.backbones.base import load_backbone
 def run(config: Config) -> None:
     if source := config.data.source:
         with source_lock(source, config.cache_dir):
-            print(f"Data: {len(load_dataset(config).table):,} images")
+            print(f"Data: {len(list_dataset(config).table):,} images")
     load_backbone(config.model, config.cache_dir).tokenize("a")  # which fetches the tokenizer
     print(f"Weights and tokenizer: {config.model.name}")
     if any("captions" in method_class(name).uses for name in config.methods):

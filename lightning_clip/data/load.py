@@ -70,7 +70,7 @@ def load_listing(config: Config) -> Listing:
     return replace(listing, table=table)
 
 
-def index_listing(listing: Listing, task: Task, data: DataConfig, seed: int = 0) -> Listing:
+def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
     """All rows in the form of `Dataset.table`, with the names that their indices refer to."""
     listing = replace(listing, table=listing.table.reset_index(drop=True))
     _check_images(listing)

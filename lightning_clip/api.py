@@ -26,7 +26,7 @@ from lightning_clip.models.backbones.base import load_backbone
 from lightning_clip.models.classifier import checked_scores
 from lightning_clip.models.text import TextEmbedder
 
-BATCH_SIZE = 2048  # rows of the caller's embeddings that are converted and scored at a time
+BATCH_SIZE = 8192  # rows of the caller's embeddings that are converted and scored at a time
 
 Images = str | Path | Sequence[str | Path]
 """Image files, folders, patterns or shards."""
@@ -101,10 +101,13 @@ def classify_embeddings(classifier: Classifier | str | Path, embeddings: ArrayLi
         name = method_name(classifier.method)
         raise UserError(f"{name} needs the {min(needs)} as well as embeddings. Use another method.")
     rows = _as_rows(embeddings, classifier.width)
-    scores = torch.empty(len(rows), len(classifier.classes))
+    scores = torch.empty(0, len(classifier.classes))
     with torch.no_grad():
         for start, batch in _unit_batches(rows):
-            scores[start : start + len(batch)] = checked_scores(classifier.method, Queries(batch))
+            part = checked_scores(classifier.method, Queries(batch))
+            if start == 0:  # some methods score in float64
+                scores = part.new_empty(len(rows), part.shape[1])
+            scores[start : start + len(part)] = part
     return inference.as_table(scores, classifier.classes)
 
 

@@ -61,8 +61,9 @@ def send(record: Record) -> None:
             for entry in record.entries:
                 _log(run, entry)
         exit_code = 0
-    except import_wandb().Error as error:
-        log.warning("W&B failed (%s). The results on disk are complete.", error)
+    except Exception as error:  # of many kinds, once its service has died
+        cause = shorten(str(error), 120)
+        log.warning("W&B failed (%s). The results on disk are complete.", cause)
     if not _finish(run, exit_code):
         _UNREACHED.add(record.output_dir)
 
@@ -128,7 +129,7 @@ def _finish(run: "wandb.Run", exit_code: int) -> bool:
     folder, url = Path(run.dir).parent, None if run.offline else run.url
     try:
         run.finish(exit_code)
-    except (import_wandb().Error, TimeoutError):
+    except Exception:
         log.warning("W&B did not receive everything. Upload the rest with: wandb sync %s", folder)
         return False
     if url:

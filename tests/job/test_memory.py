@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lightning_clip
 from lightning_clip import Method, UserError, api
 
-ROWS = 3 * api.BATCH_SIZE + 5
+ROWS = 2 * api.BATCH_SIZE + 5
 
 
 @dataclass
@@ -23,7 +23,7 @@ class FirstTwo(Method):
         return self
 
     def score(self, queries):
-        return queries.embeddings[:, None].repeat(1, 100, 1)[:, 0, :2]  # as if for many groups
+        return queries.embeddings[:, None].repeat(1, 10, 1)[:, 0, :2].double()  # 10 groups
 
 
 class Storages(TorchDispatchMode):
@@ -74,7 +74,8 @@ def test_classify_embeddings_scores_batches_into_one_result(fit, rows):
     classifier = fit(rows[:4])
     with Storages() as storages:
         table = lightning_clip.classify_embeddings(classifier, rows)
-    assert max(storages.sizes()) == api.BATCH_SIZE * 100 * 16 * 4
+    assert max(storages.sizes()) == api.BATCH_SIZE * 10 * 16 * 4
+    assert table["score:cat"].dtype == np.float64
     assert table["score:cat"].to_numpy().ctypes.data in storages.found
     np.testing.assert_allclose(table.iloc[:, 1:], unit(rows)[:, :2], atol=1e-6)
     assert list(table["prediction"]) == list(np.where(rows[:, 0] >= rows[:, 1], "cat", "dog"))

@@ -177,6 +177,18 @@ def test_a_server_that_fails_midway_is_given_up(tmp_path, monkeypatch, server, c
     assert len(offline_runs(config)) in (1, 2)  # 2 if a busy machine missed even the start
 
 
+def test_a_service_that_dies_is_only_a_warning(tmp_path, monkeypatch, caplog):
+    def lost(*_):
+        raise ConnectionResetError("Connection lost")
+
+    with monkeypatch.context() as patch:
+        for call in ("log", "finish"):
+            patch.setattr(import_wandb().Run, call, lost)
+        with tracking.track(Config(output_dir=tmp_path)) as tracker:
+            tracker.summary({"accuracy": 1})
+    assert "W&B failed (Connection lost)" in caplog.text
+
+
 def test_online_takes_precedence_over_the_variable(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     with pytest.raises(UserError, match="no API key"):

@@ -12,11 +12,11 @@ from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.run import Config
 from lightning_clip.config.section import absolute
 from lightning_clip.data.dataset import Dataset
-from lightning_clip.data.prepare import source_lock
 from lightning_clip.data.shards.pack import with_addresses
 from lightning_clip.data.unlabelled import load_unlabelled
 from lightning_clip.devices import hardware
 from lightning_clip.devices.trainers import single_device_trainer
+from lightning_clip.digests import source_lock
 from lightning_clip.encoded import Encoded
 from lightning_clip.encoding import encode_dataset
 from lightning_clip.errors import UserError

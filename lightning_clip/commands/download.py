@@ -4,7 +4,7 @@ from lightning_clip import captioning
 from lightning_clip.config.method_settings import method_class
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import list_dataset
-from lightning_clip.data.prepare import source_lock
+from lightning_clip.digests import source_lock
 from lightning_clip.models.backbones.base import load_backbone
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from textwrap import shorten
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from huggingface_hub import constants, get_session, hf_hub_download
+from huggingface_hub import constants, get_session, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
 from lightning_clip.digests import digest_file, digest_json
@@ -42,9 +42,12 @@ def hub_file(repository: str, *names: str) -> Path:
     """The first of the files that the repository has."""
 
     def download(local_files_only: bool) -> str:
+        # Even when told to stay local, hf_hub_download sends a request for its telemetry.
+        get: Any = try_to_load_from_cache if local_files_only else hf_hub_download
         for name in names:
             with suppress(EntryNotFoundError):
-                return hf_hub_download(repository, name, local_files_only=local_files_only)
+                if isinstance(path := get(repository, name), str):
+                    return path
         raise FileNotFoundError(f"found no {' or '.join(names)}")
 
     return Path(fetch(repository, download))

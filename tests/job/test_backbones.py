@@ -8,6 +8,7 @@ import pickle
 import re
 import shutil
 import sys
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ import open_clip
 import pytest
 import torch
 import transformers
+from lightning.fabric.utilities.data import AttributeDict
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
@@ -249,6 +251,12 @@ def test_where_a_file_could_mean_two_models_the_user_is_asked(register, images, 
         assert_close(ours(ModelConfig(name="Tiny", **options), images), expected, atol=1e-5, rtol=0)
 
 
+def test_trained_like_without_a_file_is_refused(register, tiny_clip):
+    register(first={}, second=SIGLIP_PIXELS)
+    for name in ("Tiny", tiny_clip):
+        assert "for a checkpoint file" in refusal(name, pretrained="first", trained_like="second")
+
+
 def test_a_classifier_says_how_its_checkpoint_file_was_read(register, predict, save_clip):
     file = register(first={"quick_gelu": True} | SIGLIP_PIXELS, second={})
     model = ("--model.name", "Tiny", "--model.pretrained", file, "--model.trained_like", "scratch")
@@ -295,6 +303,10 @@ WRAPPINGS = {
         "state_dict": under("net.clip.", w) | {"head.weight": torch.ones(2, 16)},
         "hyper_parameters": {"data": SimpleNamespace(size=3)},
     },
+    "deepspeed": lambda w: {"module": w, "optimizer": {"step": torch.tensor(3)}},
+    "averaged": lambda w: under("module.", w) | {"n_averaged": torch.tensor(3)},
+    "beside_a_head": lambda w: {"state_dict": {"weight": torch.ones(2, 16)}, "clip": w},
+    "special_dicts": lambda w: AttributeDict(model=w, losses=defaultdict(list, train=[0.5])),
     "with_ema": lambda w: {"state_dict_ema": zeros(w), "state_dict": w},
     "from_torchscript": lambda w: w | {"input_resolution": torch.tensor(32)},
 }
@@ -351,6 +363,7 @@ def test_a_hub_model_loads_from_the_hubs_cache_while_offline(tiny_clip, images, 
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("0" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.delattr("huggingface_hub.file_download.build_hf_headers")  # which asks the Hub
     found = ours(ModelConfig(name="hf-hub:someone/tiny"), images)
     assert_close(found, stock(tiny_clip, images), atol=1e-5, rtol=0)
 

@@ -18,7 +18,6 @@ from lightning_clip.importing import import_quickly
 @dataclass(frozen=True)
 class Preprocessing:
     crop: Callable[[Image], Tensor]  # RGB -> uint8 [3, H, W]; picklable
-    resolution: int
     scale: Sequence[float]  # [3]; the model takes pixel * scale + offset
     offset: Sequence[float]  # [3]
 
@@ -70,12 +69,8 @@ def load_backbone(
 
     `fitted_on` is a classifier's `identity`, which says what a checkpoint file does not.
     """
-    has_weights = config.name.startswith(("transformers:", "hf-hub:", "local-dir:"))
-    if has_weights and fitted_on is None and Path(config.pretrained).is_file():
-        raise UserError(
-            f"model.pretrained: {config.pretrained} would not be used, since {config.name} brings "
-            "its own weights. Put yours in their place in a copy of its folder, and name that."
-        )
+    if fitted_on is None:
+        _refuse_unused(config)
     if config.name.startswith("transformers:"):
         from lightning_clip.models.backbones.from_transformers import TransformersBackbone
 
@@ -85,3 +80,19 @@ def load_backbone(
         backbone = module.OpenClipBackbone(config, cache_dir, fitted_on)
     backbone.arguments = config, cache_dir, fitted_on
     return backbone
+
+
+def _refuse_unused(config: ModelConfig) -> None:
+    """Whoever sets these options means another model than the one that would load."""
+    has_weights = config.name.startswith(("transformers:", "hf-hub:", "local-dir:"))
+    is_file = Path(config.pretrained).is_file()
+    if has_weights and is_file:
+        raise UserError(
+            f"model.pretrained: {config.pretrained} would not be used, since {config.name} brings "
+            "its own weights. Put yours in their place in a copy of its folder, and name that."
+        )
+    if config.trained_like and not is_file:
+        raise UserError(
+            "model.trained_like is for a checkpoint file, and model.pretrained names none: "
+            f"{config.pretrained}. Name your file there, or set model.trained_like to null."
+        )

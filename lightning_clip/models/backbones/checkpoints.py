@@ -3,6 +3,7 @@
 import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from lightning_clip.models.weights import refusing
 WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_\w+_module)\.")
 # Embeddings depend on none of these, and files differ in whether they have them.
 UNUSED = re.compile(r"logit_(scale|bias)|input_resolution|context_length|vocab_size|.*position_ids")
+MAIN = "state_dict."  # open_clip takes the model under this key before others, such as an EMA
 
 Weights = dict[str, Tensor]
 
@@ -48,20 +50,25 @@ def load_checkpoint(model: Any, file: Path, name: str) -> None:
 
 def _unwrapped(file: Path, own: Weights) -> Weights:
     """The model's part of all tensors in the file, found by the name of one of its weights."""
-    tensors = {WRAPPERS.sub("", key): tensor for key, tensor in _tensors(_read(file))}
+    tensors = dict(_tensors(_read(file)))
     if not tensors:
         raise UserError(f"{file} holds no weights by name. Save the model's state_dict().")
-    mark = next(key for key in own if key.startswith("visual."))
-    starts = [key.removesuffix(mark) for key in tensors if f".{key}".endswith(f".{mark}")]
-    if any(key.startswith("state_dict.") for key in tensors):  # open_clip takes it before an EMA
-        starts = [start for start in starts if start.startswith("state_dict.")] or ["state_dict."]
+    mark = "." + next(key for key in own if key.startswith("visual."))
+    marked = [key for key in tensors if f".{WRAPPERS.sub('', key)}".endswith(mark)]
+    # Files from other libraries have other names until they are converted.
+    starts = [key.rpartition("visual.")[0] for key in marked] or [MAIN, ""]
+    starts = [start for start in starts if any(key.startswith(start) for key in tensors)]
+    starts = [start for start in starts if start.startswith(MAIN)] or starts
     if len(starts) > 1:
         raise UserError(
             f"{file} holds several models: {some([start.rstrip('.') for start in starts])}. "
             "Save the state_dict() of the one that you mean."
         )
-    start = starts[0] if starts else ""
-    return {key.removeprefix(start): t for key, t in tensors.items() if key.startswith(start)}
+    return {
+        WRAPPERS.sub("", key.removeprefix(starts[0])): tensor
+        for key, tensor in tensors.items()
+        if key.startswith(starts[0])
+    }
 
 
 def _converted(weights: Weights, model: Any) -> Weights:
@@ -88,8 +95,11 @@ def _read(file: Path) -> object:
                     "torch.save(torch.jit.load(FILE).state_dict(), NEW_FILE)."
                 )
         others = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    stand_ins: Any = [
+        (_Dict if name.lower().endswith("dict") else _Skipped, name) for name in others
+    ]
     try:
-        with torch.serialization.safe_globals([(_Skipped, name) for name in others]):
+        with torch.serialization.safe_globals(stand_ins):
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:  # whose text advises to turn the safety off
         raise UserError(
@@ -104,6 +114,13 @@ class _Skipped:
     def __init__(self, *_: object) -> None: ...
 
     def __setstate__(self, _: object) -> None: ...
+
+
+class _Dict:
+    """Stands in for defaultdict, EasyDict and the like, since torch fills only its own kinds."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
 
 
 def _tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]:

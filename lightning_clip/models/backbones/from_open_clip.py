@@ -194,7 +194,6 @@ def _preprocessing(settings: PreprocessCfg) -> Preprocessing:
     *geometry, _to_tensor, _normalise = image_transform_v2(settings, is_train=False).transforms
     return Preprocessing(
         crop=Compose([*geometry, PILToTensor()]),
-        resolution=max(settings.input_size[1:]),
         scale=[1 / (255 * std) for std in settings.std],
         offset=[-mean / std for mean, std in zip(settings.mean, settings.std, strict=True)],
     )

@@ -122,4 +122,4 @@ def _preprocessing(name: str, processor: Any) -> Preprocessing:
         lambda image: crop(image) * scale[:, None, None] + offset[:, None, None],
         partial(_pixels, processor),
     )
-    return Preprocessing(crop, max(height, width), scale.tolist(), offset.tolist())
+    return Preprocessing(crop, scale.tolist(), offset.tolist())

@@ -10,9 +10,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from filelock import FileLock
 
 from lightning_clip.console import log, quiet_libraries
 from lightning_clip.errors import UserError
@@ -20,6 +23,7 @@ from lightning_clip.files import replacing
 from lightning_clip.importing import import_quickly, keep_imports
 
 SECONDS_TO_SAVE = 3
+CALLERS_LOCK = "caller.lock"
 
 
 def run_apart(work: Callable[[], None], environment: Mapping[str, str], *torch_modules: str) -> int:
@@ -28,21 +32,21 @@ def run_apart(work: Callable[[], None], environment: Mapping[str, str], *torch_m
     `work` is pickled. `torch_modules` are imported before it is read.
     """
     path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONSAFEPATH": "1"}
+    level = str(log.getEffectiveLevel())
     with TemporaryDirectory() as folder:
         Path(folder, "work").write_bytes(pickle.dumps(work))
-        # Further processes inherit both pipes. All stop when the first pipe closes, also if we are
-        # killed, and the second closes once the last has gone. Ctrl-C reaches them in that way too.
-        with subprocess.Popen(
-            [sys.executable, "-m", __name__, folder, str(log.getEffectiveLevel()), *torch_modules],
-            env={**environment, **path},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        ) as process:
-            try:
-                process.wait()
-            finally:
-                process.communicate()
+        # All its processes stop once we let go of the lock, as after Ctrl-C or if we are killed.
+        # They inherit the pipe, which closes when the last has gone.
+        with ExitStack() as afterwards, FileLock(Path(folder, CALLERS_LOCK)):
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__, folder, level, *torch_modules],
+                env={**environment, **path},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+            afterwards.callback(process.communicate)
+            process.wait()
         for file in sorted(Path(folder).glob("*.outcome")):  # later faults follow from the first
             notes, fault = pickle.loads(file.read_bytes())
             for level, text in notes:
@@ -54,7 +58,7 @@ def run_apart(work: Callable[[], None], environment: Mapping[str, str], *torch_m
 
 def _main(folder: str, log_level: str, *torch_modules: str) -> None:
     sys.stdout = sys.stderr  # nobody reads the pipe until the end
-    threading.Thread(target=_stop_with_the_caller, daemon=True).start()
+    threading.Thread(target=_stop_with_the_caller, args=(folder,), daemon=True).start()
     notes = BufferingHandler(capacity=sys.maxsize)
     log.addHandler(notes)
     log.propagate = False
@@ -76,8 +80,10 @@ def _main(folder: str, log_level: str, *torch_modules: str) -> None:
     sys.exit(1 if fault else 0)
 
 
-def _stop_with_the_caller() -> None:
-    os.read(sys.stdin.fileno(), 1)  # returns once the caller has closed the pipe, or has gone
+def _stop_with_the_caller(folder: str) -> None:
+    """It waits on no pipe: on Windows, a pending read of stdin blocks imports and new processes."""
+    with FileLock(Path(folder, CALLERS_LOCK)):
+        pass
     signal.raise_signal(signal.SIGTERM)
     time.sleep(SECONDS_TO_SAVE)
     os._exit(1)

@@ -1,6 +1,9 @@
 """Captioning inside the real pipeline."""
 
+import os
+import pickle
 import shutil
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -19,6 +22,7 @@ from lightning_clip.config.load import dump_config, load_config
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.config.task import Task
+from lightning_clip.devices.passes import Pass
 from lightning_clip.errors import UserError
 from lightning_clip.inference import classify_images
 from lightning_clip.methods.prompts import Prompts
@@ -105,14 +109,29 @@ def test_a_stopped_run_resumes(configure, captioned, monkeypatch):
 
 
 def test_two_devices_give_the_captions_of_one(configure):
-    config = configure(blip=AUTO, trainer={"devices": 2}, cache_dir="two")
+    config = configure(blip=AUTO, cache_dir="two")
     Path("two.yaml").write_text(dump_config(config))
     command = [sys.executable, "-m", "lightning_clip", "predict", "--config", "two.yaml"]
-    subprocess.run(command, check=True, timeout=600)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = str(server.getsockname()[1])
+    srun = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
+    srun["MASTER_ADDR"] = "127.0.0.1"
+    tasks = [subprocess.Popen(command, env=srun | {"SLURM_PROCID": rank}) for rank in "01"]
+    try:
+        assert [task.wait(300) for task in tasks] == [0, 0]
+    finally:
+        for task in tasks:
+            task.kill()
     files = Path("two/captions").rglob("*.parquet")
     assert {pq.read_metadata(file).num_rows for file in files} == {4, 6}  # halves of 8 and 12
     alone = captions_of(configure(blip=AUTO))
     assert list(predictions(config)["caption"]) == [texts[0] for texts in alone.texts[-8:]]
+
+
+def test_captioning_can_be_sent_to_the_ranks_of_a_plain_process(configure, monkeypatch):
+    expected, run = captions_of(configure()).texts, Pass.run
+    monkeypatch.setattr(Pass, "run", lambda self: run(pickle.loads(pickle.dumps(self))))
+    assert captions_of(configure(cache_dir="sent")).texts == expected
 
 
 @pytest.mark.parametrize(

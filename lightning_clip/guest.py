@@ -43,23 +43,34 @@ def plain_float32() -> Iterator[None]:
 
 
 @contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """For image encoders alone: meanwhile, `cudnn.flags` and `torch.export` raise in any thread."""
+    cudnn: Any = torch.backends.cudnn
+    with _unrounded(cudnn, cudnn.conv):  # in TF32 by default
+        yield
+
+
+@contextmanager
 def _process_wide_float32() -> Iterator[None]:
     backends: Any = torch.backends
-    products = (
-        backends.cudnn,  # all of CUDA's. Its convolutions are in TF32 until this says otherwise.
-        *(backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv),
-    )
-    with ExitStack() as undo:
+    products = (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv)
+    with _unrounded(*products), ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        for product in products:
-            undo.callback(_put_back, product, product.fp32_precision)
-            if product.fp32_precision != "ieee":
-                product.fp32_precision = "ieee"
         # torch keeps this older switch as well, and raises where it disagrees with the others.
         if (overall := torch.get_float32_matmul_precision()) != "highest":
             undo.callback(torch.set_float32_matmul_precision, overall)
             torch.set_float32_matmul_precision("highest")
+        yield
+
+
+@contextmanager
+def _unrounded(*products: Any) -> Iterator[None]:
+    with ExitStack() as undo:
+        for product in products:
+            if product.fp32_precision != "ieee":
+                undo.callback(_put_back, product, product.fp32_precision)
+                product.fp32_precision = "ieee"
         yield
 
 

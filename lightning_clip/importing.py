@@ -8,6 +8,7 @@ module.
 import atexit
 import builtins
 import gc
+import random
 import sys
 import threading
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ def import_quickly(name: str) -> ModuleType:
     """Import a module that needs torch."""
     if name in sys.modules:
         return import_module(name)  # which waits, should another thread be loading it
-    with _one_thread, _collector_paused(), _extras_postponed():
+    with _one_thread, _random_state_kept(), _collector_paused(), _extras_postponed():
         return import_module(name)
 
 
@@ -42,6 +43,16 @@ def keep_imports() -> None:
     gc.freeze()
     # Triton 3.9 would list its frozen objects as leaks.
     atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else None)
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Some libraries draw a number as they load, which may be after the caller has set a seed."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 @contextmanager

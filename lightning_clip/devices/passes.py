@@ -24,7 +24,7 @@ from lightning_clip.data.shards.addresses import Address
 from lightning_clip.devices.trainers import quiet_trainer
 from lightning_clip.devices.writer import CacheWriter
 from lightning_clip.errors import UserError
-from lightning_clip.guest import plain_float32
+from lightning_clip.guest import exact_convolutions, plain_float32
 from lightning_clip.models.base import ImageModule
 
 PATIENCE = timedelta(days=7)  # a rank may wait out another's download or slower share
@@ -75,7 +75,7 @@ class Pass:
     def _predict(self, trainer: Trainer) -> None:
         """One device's share."""
         cores = max(self.cores // len(self.devices), 1)
-        with plain_float32(), _threads_within(cores):
+        with plain_float32(), exact_convolutions(), _threads_within(cores):
             module = self.load()
             _skip_weight_broadcast(module)
             images = ShardDataModule(

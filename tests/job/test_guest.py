@@ -19,10 +19,12 @@ SNAPSHOTS = """
 import atexit, builtins, gc, logging, multiprocessing, os, random, signal, sys, threading, warnings
 from pathlib import Path
 import matplotlib, numpy as np, torch, tqdm
+unused = random.getstate()
 from lightning_clip import Classifier, ClipEncoder, UserError
 from lightning_clip import classify, classify_embeddings, embed, fit, predict
 from lightning_clip.guest import as_guest
 
+assert random.getstate() == unused, "the first use of a call drew a random number"
 logging.basicConfig(level=logging.INFO)  # which turns the progress bars on
 loggers = [logging.root, *map(logging.getLogger, ["lightning_clip", "lightning.pytorch", "wandb"])]
 
@@ -144,6 +146,11 @@ def test_the_model_runs_without_tf32_or_bf16_products(pets, tiny_clip, monkeypat
         lightning_clip.embed("pets/test.0.png", model={"name": tiny_clip})
         assert torch.get_float32_matmul_precision() == precision
     assert seen == {"highest", "ieee"}
+
+
+def test_a_users_method_can_read_cudnns_older_switch():
+    with as_guest():
+        assert torch.backends.cudnn.allow_tf32  # torch.export reads it too
 
 
 def test_calls_that_overlap_in_threads_restore_the_state_once():

@@ -99,6 +99,32 @@ def test_forms_that_differ_in_one_line_are_distinct(root, sets):
     assert len(sets()) == 4
 
 
+def in_the_dark(seed):
+    return scene(seed).point(lambda level: level // 64)
+
+
+def as_grain(seed):
+    return grainy(Image.new("RGB", (64, 64), "grey"), np.random.default_rng(seed))
+
+
+def in_one_colour(seed):
+    return Image.new("RGB", (32, 32), (200 + seed, 0, 0))
+
+
+def as_small_print(seed):
+    page = Image.new("L", (600, 800), "white")
+    text = f"Total {7919 * seed % 10**4}"
+    ImageDraw.Draw(page).text((50, 50), text, font=ImageFont.load_default(16))
+    return page
+
+
+@pytest.mark.parametrize("draw", [in_the_dark, as_grain, in_one_colour, as_small_print])
+def test_images_that_show_little_are_not_all_one_picture(draw, root, sets):
+    for seed in range(20):
+        draw(seed).save(root / f"{seed}.png")
+    assert len(sets()) == 20
+
+
 def test_unreadable_files_are_no_copies_of_each_other(root, sets, touch):
     touch(root, "a.jpg", "b.jpg")
     assert sets() == []

@@ -18,7 +18,8 @@ from lightning_clip.data.images import decode
 THUMBNAIL = 16  # pixels a side; every image is squashed to a square
 SHADING, DETAIL = 64, 256  # the sizes at which those two are compared
 # Each limit lies between copies and the nearest distinct images. benchmarks/job/copies.py checks.
-MAX_SHADING, MAX_COLOUR, MAX_DETAIL = 0.115, 10, 0.6
+MAX_SHADING, MAX_COLOUR, MIN_CORRELATION = 0.115, 10, 0.5
+MAX_DETAIL, MAX_RESIZED_DETAIL = 0.35, 0.6
 UNKNOWN_STEP = 24  # for formats that lose information without saying how much
 LOSSY_FORMATS = ("WEBP", "AVIF", "GIF", "JPEG2000")
 
@@ -85,14 +86,21 @@ def _in_colour(first: Pixels, second: Pixels) -> bool:
 
 
 def _in_detail(first: Pixels, second: Pixels) -> bool:
-    """No 4 x 4 block differs by much, against the contrast in it."""
+    """The 4 x 4 blocks show the same pattern, and none differs by much against its contrast."""
     side = min(*first.size, *second.size)
     # Resizing filters blur and alias, each in its own way, so they get a coarser look.
     side = max(side // 2, min(side, 32)) if first.size == second.size else max(side // 4, 12)
     side = int(np.clip(side // 4 * 4, 4, DETAIL))
     one, other = (_blocks(pixels.plane(0, side), 4) for pixels in (first, second))
     error = np.sqrt(np.square(one - other).mean(1)) - 5 - (first.step + second.step) / 8
-    return bool(np.all(error < MAX_DETAIL * np.maximum(one.std(1), other.std(1))))
+    contrast = np.maximum(one.std(1), other.std(1))
+    one, other = (blocks - blocks.mean(1, keepdims=True) for blocks in (one, other))
+    weaker, stronger = sorted((np.linalg.norm(one), np.linalg.norm(other)))
+    # Any two dark or even images differ by little, so that alone proves nothing.
+    if weaker < 1 or np.vdot(one, other) < MIN_CORRELATION * weaker * stronger:
+        return False
+    is_resized = first.size != second.size or weaker < 0.9 * stronger  # perhaps down and up again
+    return bool(np.all(error < (MAX_RESIZED_DETAIL if is_resized else MAX_DETAIL) * contrast))
 
 
 def _blocks(plane: np.ndarray, side: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from lightning_clip.data.shards.addresses import ADDRESS_COLUMNS, Address, read_
 from lightning_clip.data.shards.write import image_member
 from lightning_clip.digests import digest, stamp
 
-IDENTITY = {"decoding": DECODING_VERSION, "rule": 1}  # raise `rule` when other pairs would match
+IDENTITY = {"decoding": DECODING_VERSION, "rule": 2}  # raise `rule` when other pairs would match
 SKETCH = np.dtype([("digest", "S32"), ("bytes", "<i8"), ("grey", "u1", (THUMBNAIL, THUMBNAIL))])
 TREES, LEAF, NEIGHBOURS = 6, 256, 3
 CHUNK = 4096  # sketches per cache file

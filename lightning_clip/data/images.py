@@ -97,10 +97,14 @@ def _as_unreadable() -> Iterator[None]:
 
 def _open(data: bytes) -> ImageFile.ImageFile:
     file = Image.open(io.BytesIO(data), formats=list(FORMATS))
-    if file.mode not in ("RGB", "RGBA") or not file.tile:
+    if file.mode not in ("RGB", "RGBA", "F", "I") or not file.tile:
         return file
     first: Any = file.tile[0]
-    if first.codec_name == "ppm" and first.args[-1] > 255:  # Pillow would round it to 8 bits
+    if first.codec_name == "libtiff" and _raw_mode(file) in ("F;32BF", "I;32BS", "I;16BS"):
+        # libtiff has put the bytes in this machine's order, and Pillow would swap them again.
+        file.tile = [first._replace(args=(first.args[0].replace("B", "N"), *first.args[1:]))]
+    if first.codec_name == "ppm" and file.mode == "RGB" and first.args[-1] > 255:
+        # Pillow would round it to 8 bits.
         file.tile = [first._replace(codec_name="raw", args="RGB;16B")]
     if _raw_mode(file) == "R" and np.max(file.getexif()[Tag.BitsPerSample]) == 16:
         raise ValueError("16-bit colour in separate planes")  # Pillow would give noise
@@ -115,6 +119,8 @@ def _upright_rgb(file: ImageFile.ImageFile, data: bytes) -> Image.Image:
         pixels = np.array(file)  # [H, W, 3 or 4]
         levels = pixels[..., :3].astype(np.uint16) << 8 | _low_bytes(data)
         pixels[..., :3] = _to_8_bits(levels)
+        if file.mode == "RGBA" and (opaque := pixels[..., 3].max()) in (3, 15, 63):
+            pixels[..., 3] *= 255 // opaque  # the high byte of an alpha of 10, 12 or 14 bits
         image = Image.fromarray(pixels)
     elif file.mode == "F" or file.mode.startswith("I"):
         # Pillow takes TIFF's unsigned 32 bits as signed, and heeds "white is zero" only at 8 bits.

@@ -114,16 +114,30 @@ def deep_png(levels):
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize("opaque", [4095, 65535])
 @pytest.mark.parametrize(("colours", "alphas"), [(3, 0), (3, 1), (1, 1)])
-def test_deep_colour_gives_the_picture(bits, colours, alphas):
+def test_deep_colour_gives_the_picture(bits, colours, alphas, opaque):
     levels = np.rint(PIXELS[..., :colours] / 255 * (2**bits - 1))
-    data = deep_png(np.dstack([levels, np.full((*GREY.shape, alphas), 65535)]))
+    data = deep_png(np.dstack([levels, np.full((*GREY.shape, alphas), opaque)]))
     assert (decode(data, np.asarray) == PIXELS[..., :colours]).all()
 
 
 def test_deep_colour_in_a_ppm_file():
     data = b"P6 30 20 65535\n" + (PIXELS.astype(int) * 16).astype(">u2").tobytes()
     assert (decode(data, np.asarray) == PIXELS).all()
+
+
+@pytest.mark.parametrize("kind", [">f4", ">i4", ">i2"])
+def test_a_compressed_tiff_in_big_endian_order(kind):
+    levels = np.dtype(kind)
+    strip = zlib.compress(GREY.astype(levels).tobytes())
+    # Width, height, bits, Deflate, black is zero, the strip's place and length, float or signed.
+    tags = {256: 30, 257: 20, 258: 8 * levels.itemsize, 259: 8, 262: 1, 273: 8, 279: len(strip)}
+    tags[339] = 3 if levels.kind == "f" else 2
+    entries = b"".join(struct.pack(">HHIHxx", tag, 3, 1, value) for tag, value in tags.items())
+    head = b"MM\0*" + struct.pack(">I", 8 + len(strip))
+    data = head + strip + struct.pack(">H", len(tags)) + entries + bytes(4)
+    assert (decode(data, np.asarray) == GREY[..., None]).all()
 
 
 def test_grey_where_white_is_zero():

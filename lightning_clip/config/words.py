@@ -29,7 +29,8 @@ def _without_numbering(names: Sequence[str]) -> list[str]:
     """001.Sooty_Albatross and 0_cat, 1_dog are numbered. 7_up and 2_door, 4_door are not."""
     matches = [NUMBERING.match(name) for name in names]
     numbers = [int(match[1]) for match in matches if match and match[1].isdigit()]
-    counts_up = len(names) > 1 and sorted(numbers) in (
+    kinds = {unnumbered(name).removesuffix("s") for name in names}  # 1_star, 2_stars are one kind
+    counts_up = len(names) == len(kinds) > 1 and sorted(numbers) in (
         list(range(start, start + len(names))) for start in (0, 1)
     )
     uses = Counter(map(unnumbered, names))

@@ -10,9 +10,8 @@ import pandas as pd
 
 from lightning_clip.config.data import DataConfig
 from lightning_clip.data.contents import UNSUPPORTED, Contents
-from lightning_clip.data.found_tables import split_in_name
 from lightning_clip.data.listing import Listing, file_columns, under, with_keys, with_roles
-from lightning_clip.data.splits import SPLIT_NAMES
+from lightning_clip.data.locations import SPLIT_NAMES, split_in_name
 from lightning_clip.data.tables import key_column, read_table
 
 FILES_PROBED = 200

@@ -9,12 +9,14 @@ import numpy as np
 from lightning_clip.config.words import LETTER
 from lightning_clip.console import log
 from lightning_clip.data.listing import Listing, name_rows
+from lightning_clip.data.locations import SPLIT_NAMES, split_in_name
 from lightning_clip.errors import UserError, some
 
 SURELY_SEVERAL = re.compile(
     rf"""\S \s* [|;\t\n] \s* \S                 # wing|beak
     | {LETTER}{{2}},{LETTER}{{2}}               # wing,beak
-    | ^ [\[{{(] \s* (["'\d].*|.*,.*)? [\]}})] $  # a list as Python or JSON writes it
+    | ^ [\[{{] \s* (["'].*|[\d.\s]*|.*,.*) [\]}}] $  # a list as Python or JSON writes it
+    | ^ \( \s* (["'].*|\d+,)? \) $               # a tuple; (0, 18] and (25, 32) are ranges
     """,
     re.VERBOSE,
 )
@@ -26,7 +28,6 @@ STORAGE = re.compile(
     r"|\d{4}[-_]\d\d[-_]\d\d",
     re.IGNORECASE,
 )
-HOW_TO_KEEP = "If these are the classes, list them in task.classes."
 MANY_IMAGES = 10
 
 
@@ -36,12 +37,20 @@ def is_storage(name: str) -> bool:
 
 
 def refuse_several(values: list[str], listing: Listing, role: str, option: str) -> None:
+    if role == "attribute" and _are_crossed(values):
+        return
     if several := [value for value in values if SURELY_SEVERAL.search(value)] or _mixes(values):
         rows = name_rows(listing.table[listing.table[role] == several[0]], 1)
         raise UserError(
             f"{listing.source}: {several[0]!r} in {rows} looks like a list of {role}s, and an "
             f"image can have only one. Keep one in each cell, or list it as a name in {option}."
         )
+
+
+def _are_crossed(values: list[str]) -> bool:
+    """Whether all have the same number of parts, as "male, young" and "female, old" do."""
+    separators = {len(re.findall("[|;,]", value)) for value in values}
+    return len(separators) == 1 and separators != {0}
 
 
 def _mixes(values: list[str]) -> list[str]:
@@ -68,14 +77,13 @@ def check_classes(names: list[str], labels: np.ndarray, listing: Listing) -> Non
     if not names:
         return
     counts = np.bincount(labels[labels >= 0], minlength=len(names))
-    is_table, is_files = "_row" in listing.table, "_path" in listing.table
-    if is_files and not is_table:
+    if listing.is_by_folders:
         _check_folders(names, listing)
     if counts.sum() >= MANY_IMAGES and len(names) > 0.9 * counts.sum():
-        message = f"{listing.source}: nearly every image has a class of its own: {some(names)}."
-        if is_table:
-            raise UserError(f"{message} Check data.label_column. {HOW_TO_KEEP}")
-        log.warning(message)
+        log.warning(
+            f"{listing.source}: nearly every image has a class of its own: {some(names)}. "
+            "If these are no classes, check data.root and data.label_column."
+        )
     elif counts.max() > 2:
         _name_slips(names, labels, counts, listing)
 
@@ -101,10 +109,17 @@ def _name_slips(names: list[str], labels: np.ndarray, counts: np.ndarray, listin
 
 def _check_folders(names: list[str], listing: Listing) -> None:
     stores = list(filter(is_storage, names))
+    splits = [SPLIT_NAMES[word] for word in map(split_in_name, names) if word]
+    if len(set(splits)) > 1 and 2 * len(splits) >= len(names):
+        raise UserError(
+            f"{listing.source}: the folders {some(names)} look like splits. Name them train, val "
+            "and test. If these are the classes, list them in task.classes."
+        )
     if stores == names:
         raise UserError(
             f"{listing.source}: the folders {some(names)} do not look like classes. Give a table "
-            f"as data.metadata, or set data.root to the folder of the classes. {HOW_TO_KEEP}"
+            "as data.metadata, or set data.root to the folder of the classes. If these are the "
+            "classes, list them in task.classes."
         )
     if stores:
         log.warning(

@@ -7,7 +7,6 @@ from lightning_clip.config.data import DataConfig
 from lightning_clip.console import log
 from lightning_clip.data.contents import Contents
 from lightning_clip.data.listing import file_columns
-from lightning_clip.data.splits import SPLIT_NAMES
 from lightning_clip.data.tables import TABLE_SUFFIXES, is_table, mentions_column
 from lightning_clip.errors import UserError, some
 from lightning_clip.files import is_our_output
@@ -52,12 +51,6 @@ def above(folder: Path) -> list[str]:
     """Tables of labels beside the folder, which are meant for it more often than not."""
     names = tables_in(folder.parent)
     return [f"../{name}" for name in names if re.match("label|metadata", name, re.IGNORECASE)]
-
-
-def split_in_name(name: str) -> str:
-    """The one word of a file's own name that is a split, as in birds-test-0.tar."""
-    words = set(re.findall("[a-z]+", PurePosixPath(name).name.lower())) & set(SPLIT_NAMES)
-    return words.pop() if len(words) == 1 else ""
 
 
 def name_unread(folder: Path, names: list[str], read: list[Path | None]) -> None:

@@ -70,9 +70,8 @@ def _blanks(values: list[str], names: list[str], listing: Listing, role: Role) -
             )
         blanks, doubtful = blanks + words, words
     else:
-        is_folder = "_path" in listing.table and "_row" not in listing.table  # named on purpose
-        asked = [] if is_folder else words + [v for v in doubtful if _loose(v) == "na"]
-        if asked:
+        asked = words + [value for value in doubtful if _loose(value) == "na"]
+        if asked and not listing.is_by_folders:  # a folder is named on purpose
             raise UserError(
                 f"{listing.source}: the {role} {some(asked)} in {_rows_with(asked, listing, role)} "
                 f"may be a name or a blank. List the names you mean in {OPTIONS[role]}."

@@ -13,7 +13,7 @@ from lightning_clip.data.contents import UNSUPPORTED, Contents, contents_of
 from lightning_clip.data.demo import draw_demo
 from lightning_clip.data.found_names import is_storage
 from lightning_clip.data.listing import Listing, file_columns, name_left_out
-from lightning_clip.data.locations import shards_in
+from lightning_clip.data.locations import shards_in, split_in_name
 from lightning_clip.data.remote.urls import is_url
 from lightning_clip.data.shards import sidecars
 from lightning_clip.data.shards.labels import read_shards
@@ -140,6 +140,13 @@ def _joined(parts: dict[str, pd.DataFrame], contents: Contents) -> Listing:
     if len(rivals := owners["table"][owners["_path"].duplicated(keep=False)].unique()):
         raise UserError(
             f"{folder}: {some(rivals)} list the same images. Set data.metadata to one of them."
+        )
+    # Beside train.csv may lie a sample_submission.csv, whose labels are made up.
+    odd = [name for name in parts if not (split_in_name(name) or found_tables.is_metadata(name))]
+    if odd and len({Path(name).name for name in parts}) > 1:
+        raise UserError(
+            f"{folder}: {some(parts)} each list some images. Set data.metadata to one of them, "
+            "or name each after its split, as in train.csv and test.csv."
         )
     rows = pd.concat(parts.values(), ignore_index=True).fillna("")
     rows = folders.with_named_splits(rows.drop(columns="_split"), rows["_split"])

@@ -33,6 +33,11 @@ class Listing:
     class_prompts: list[str] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)  # a plain reason -> keys
 
+    @property
+    def is_by_folders(self) -> bool:
+        """Whether the labels are the names of folders."""
+        return "_path" in self.table and "_row" not in self.table
+
 
 def name_rows(rows: pd.DataFrame, limit: int = 5) -> str:
     """The first few rows, each by its key and, if it came from a table, its number."""

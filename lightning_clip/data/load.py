@@ -1,5 +1,6 @@
 """From a config to the table of images."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from lightning_clip.data.splits import (
     unit_names,
 )
 from lightning_clip.errors import UserError, some, suggest
+
+CODE = re.compile(r"(class|label|category|[cn])?[-_ ]?\d+", re.IGNORECASE)  # n01440764 is WordNet's
 
 
 def load_dataset(config: Config) -> Dataset:
@@ -148,10 +151,11 @@ def _complete_task(task: Task, listing: Listing) -> Task:
             f"{listing.source} has {found}. List at least two names in task.classes, "
             "or set data.label_column."
         )
-    if not task.classes and all(name.isdigit() for name in listing.classes):
+    if not task.classes and all(CODE.fullmatch(task.phrase(c)) for c in listing.classes):
         log.warning(
             f"The prompts will name the classes {some(listing.classes)}. "
-            "If these numbers are indices, list the names in task.classes."
+            "If these are indices, list the names in task.classes. If they are other codes, give "
+            "each its words in task.phrases."
         )
     for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
         if names and (listing.table[role] < 0).all():

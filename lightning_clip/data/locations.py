@@ -3,10 +3,11 @@
 import glob
 import re
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from braceexpand import braceexpand
 
+from lightning_clip.config.section import SPLITS
 from lightning_clip.data.images import IMAGE_SUFFIXES
 from lightning_clip.data.remote.urls import public
 from lightning_clip.errors import UserError
@@ -20,6 +21,12 @@ UNSUPPORTED_IMAGES = frozenset(
     """.split()  # noqa: SIM905
 )
 MAX_EXPANSIONS = 100_000
+SPLIT_NAMES: dict[str, str] = {split: split for split in SPLITS} | {
+    "training": "train",
+    "valid": "val",
+    "validation": "val",
+    "testing": "test",
+}
 
 
 def natural_order(text: str) -> list[str | int]:
@@ -41,6 +48,12 @@ def is_unsupported_image(name: str) -> bool:
 
 def suffix_of(name: str) -> str:
     return name[name.rfind(".") :].lower()
+
+
+def split_in_name(name: str) -> str:
+    """The one word of a file's own name that is a split, as in birds-test-0.tar."""
+    words = set(re.findall("[a-z]+", PurePosixPath(name).name.lower())) & set(SPLIT_NAMES)
+    return words.pop() if len(words) == 1 else ""
 
 
 def is_pattern(text: str) -> bool:

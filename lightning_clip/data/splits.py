@@ -11,15 +11,10 @@ from lightning_clip.config.data import DataConfig
 from lightning_clip.config.section import SPLITS
 from lightning_clip.data.labels import is_blank
 from lightning_clip.data.listing import Listing, name_rows, own_name
+from lightning_clip.data.locations import SPLIT_NAMES
 from lightning_clip.data.tables import need_column
 from lightning_clip.errors import UserError, some
 
-SPLIT_NAMES: dict[str, str] = {split: split for split in SPLITS} | {
-    "training": "train",
-    "valid": "val",
-    "validation": "val",
-    "testing": "test",
-}
 UNDRAWN = ""
 FILLED_FIRST = ("test", "train", "val")  # so that the smallest groups are still scored and fitted
 

@@ -22,6 +22,7 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", *PARQUET, ".tsv", *JSON_LINES, *WORKBOOKS)
 OTHER_TABLES = re.compile(
     r"(\.(arrow|feather|numbers|tab|[ct]sv\.\w+)"
+    r"|\b(train|val|valid|test|data|dataset|index|manifest)\.(json|txt)"
     r"|(annot|label|metadata|truth)[^/]*\.(json|txt|xml|mat|pkl))$",
     re.IGNORECASE,
 )

@@ -137,6 +137,19 @@ def test_folders_that_only_store_images_are_no_classes(folders, root, touch, loa
     assert len(load(root, {"classes": ["batch1", "batch2", "images", "masks"]}).table) == 2
 
 
+@pytest.mark.parametrize("splits", ["training_set test_set", "seg_train seg_test seg_pred"])
+def test_splits_of_other_names_are_no_classes(splits, root, touch, load):
+    touch(root, *(f"{split}/{name}/a.jpg" for split in splits.split() for name in ("cat", "dog")))
+    with pytest.raises(UserError, match="look like splits"):
+        load(root)
+
+
+def test_a_class_may_have_a_splits_word_in_it(root, touch, load):
+    names = ["bullet_train", "cat", "dog", "hen", "test_tube"]
+    touch(root, *(f"{name}/a.jpg" for name in names))
+    assert load(root).task.classes == names
+
+
 def test_one_such_folder_among_classes_is_named(root, touch, load, notes):
     touch(root, "cat/a.jpg", "dog/b.jpg", "thumbnails/a.jpg")
     load(root)

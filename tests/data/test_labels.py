@@ -55,7 +55,6 @@ def test_a_label_is_a_name_first_and_an_index_second(classes, labels, indices, l
         ([], ["cat", "cat.", "ｃａｔ"], "'cat', 'cat.', 'ｃａｔ' differ"),
         (["door", "gate"], ["2_door", "4_door"], "unknown label '2_door', '4_door'"),
         (["2_door", "gate"], ["4_door", "gate"], "unknown label '4_door'"),
-        ([], [f"id{i}" for i in range(12)], "nearly every image has a class of its own"),
         (["1", "2"], ["0", "1"], "'1' may be an index or a name"),
         ([], ["cat", "Cat", "dog"], "differ in case alone"),
         ([], ["cat", "cat"], "only the class 'cat'"),
@@ -133,10 +132,40 @@ def test_several_labels_in_a_cell_are_refused(separator, role):
         ["Shirt", "T-shirt/top", "salt & pepper"],
         ["Pneumonia", "Pneumonia/Viral", "Pneumonia/Viral/COVID-19"],
         ["(other)", "0,5", "2,4-D"],
+        ["(0, 18]", "(18, 65]"],
+        ["(0, 2)", "(25, 32)"],
+        ["[0-10)", "[10-20]"],
     ],
 )
 def test_honest_names_are_not_taken_for_several(names):
     assert sorted(dataset_of(len(names), {"label": names}, Task()).task.classes) == sorted(names)
+
+
+@pytest.mark.parametrize("cell", ["[0, 1]", "[0 1]", "[1]", "[]", "('a', 'b')", "(1,)", "{a, b}"])
+def test_a_list_in_brackets_is_refused(cell):
+    with pytest.raises(UserError, match="looks like a list"):
+        dataset_of(2, {"label": ["cat", cell]}, Task())
+
+
+@pytest.mark.parametrize("separator", ["|", ", "])
+def test_an_attribute_may_cross_two_columns(separator):
+    names = [f"{sex}{separator}{age}" for sex in ("female", "male") for age in ("old", "young")]
+    columns = {"label": list("abab"), "attribute": names}
+    assert dataset_of(4, columns, Task()).task.attributes == names
+
+
+def test_one_image_for_each_class_is_scored_and_named(labelled, load, notes):
+    assert len(load(labelled([f"flag of {name}" for name in "ABCDEFGHIJKL"])).task.classes) == 12
+    assert "nearly every image has a class of its own" in notes.text
+
+
+@pytest.mark.parametrize("codes", [("n01440764", "n01443537"), ("class_0", "class_1")])
+def test_classes_that_are_codes_are_named_until_they_have_words(codes, labelled, load, notes):
+    folder = labelled(list(codes))
+    load(folder, {"phrases": dict(zip(codes, ["tench", "goldfish"], strict=True))})
+    assert "The prompts will name" not in notes.text
+    load(folder)
+    assert f"The prompts will name the classes {codes[0]!r}" in notes.text
 
 
 def test_a_class_that_looks_like_a_typo_is_named(labelled, load, notes):
@@ -161,6 +190,7 @@ def test_a_folders_name_matches_its_words(spelling, root, touch, load):
         ("001.Black_footed_Albatross n02085620-Shih-Tzu", "Black footed Albatross|Shih Tzu"),
         ("0_cat 1_sea-lion", "cat|sea lion"),
         ("2_door 4_door 7_up", "2 door|4 door|7 up"),
+        ("1_star 2_stars", "1 star|2 stars"),
         ("134.crane 517.crane", "134.crane|517.crane"),
         ("Apple___Black_rot Black-footed_ferret", "Apple Black rot|Black-footed ferret"),
         ("NoFinding seaLake ÉlanÉtoilé HTMLPage", "No Finding|sea Lake|Élan Étoilé|HTML Page"),

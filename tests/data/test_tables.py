@@ -251,6 +251,21 @@ def test_a_table_of_another_name_is_read_or_named(root, touch, load, notes):
         load(root)
 
 
+@pytest.mark.parametrize("name", ["train.txt", "dataset.json", "annotations.json"])
+def test_a_list_that_cannot_be_read_is_named(name, root, touch, load, notes):
+    touch(root, "cat/a.jpg", "dog/b.jpg", name)
+    load(root)
+    assert f"{name!r} is not read" in notes.text
+
+
+def test_a_sample_submission_gives_no_labels(root, touch, load):
+    touch(root, "a.jpg", "b.jpg", "c.jpg")
+    (root / "train.csv").write_text("file,label\na.jpg,cat\nb.jpg,dog")
+    (root / "sample_submission.csv").write_text("file,label\nc.jpg,cat")
+    with pytest.raises(UserError, match="each list some images"):
+        load(root)
+
+
 def test_a_table_that_contradicts_the_class_folders_is_a_question(root, touch, load, notes):
     touch(root, "cat/a.jpg", "cat/b.jpg", "dog/c.jpg")
     (root / "labels.csv").write_text("file,label\ncat/a.jpg,0\ndog/c.jpg,1")

@@ -9,7 +9,6 @@ import pandas as pd
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Config
 from lightning_clip.console import log
-from lightning_clip.data.found_tables import split_in_name
 from lightning_clip.data.labels import is_blank
 from lightning_clip.data.listing import (
     ROLES,
@@ -20,7 +19,7 @@ from lightning_clip.data.listing import (
     with_keys,
     with_roles,
 )
-from lightning_clip.data.locations import is_image
+from lightning_clip.data.locations import is_image, split_in_name
 from lightning_clip.data.shards import sidecars
 from lightning_clip.data.shards.sets import ShardSet, read_samples
 from lightning_clip.data.tables import find_column, key_column, read_table

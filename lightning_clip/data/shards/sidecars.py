@@ -10,8 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, TypeAdapt
 
 from lightning_clip.config.section import SPLITS
 from lightning_clip.data.listing import Listing
-from lightning_clip.data.locations import MAX_EXPANSIONS
-from lightning_clip.data.splits import SPLIT_NAMES
+from lightning_clip.data.locations import MAX_EXPANSIONS, SPLIT_NAMES
 from lightning_clip.data.tables import read_text
 from lightning_clip.errors import UserError
 

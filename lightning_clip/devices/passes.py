@@ -19,7 +19,7 @@ from lightning_clip.cache import Cache
 from lightning_clip.config.data import DataConfig
 from lightning_clip.config.run import Precision
 from lightning_clip.console import log, progress, quiet_lightning
-from lightning_clip.data.datamodule import ShardDataModule
+from lightning_clip.data.datamodule import ShardDataModule, share
 from lightning_clip.data.shards.addresses import Address
 from lightning_clip.devices.trainers import quiet_trainer
 from lightning_clip.devices.writer import CacheWriter
@@ -86,7 +86,8 @@ class Pass:
                 cores,
             )
             with progress(self.description, self.total) as bar:
-                pace = self.total / len(self.images) * len(self.devices)
+                own = share(self.images, trainer.global_rank, trainer.world_size)
+                pace = self.total / max(len(own), 1)
                 trainer.callbacks.append(CacheWriter(self.caches, bar, pace))  # type: ignore[attr-defined]
                 trainer.predict(module, datamodule=images, return_predictions=False)
         module.unload()

@@ -61,6 +61,15 @@ def test_a_copy_is_found_whether_it_is_turned_by_exif_or_by_its_pixels(root, set
     assert sets() == [["tagged.jpg", "turned.png"]]
 
 
+def test_a_copy_that_was_shrunk_and_enlarged_again_is_found(root, sets):
+    image = scene(0)
+    for x in range(10, 160, 20):
+        ImageDraw.Draw(image).line((x, 0, x + 15, 120), "black")
+    image.save(root / "a.png")
+    image.resize((56, 42), Image.BILINEAR).resize(image.size, Image.BILINEAR).save(root / "b.png")
+    assert sets() == [["a.png", "b.png"]]
+
+
 def with_spot(image):
     ImageDraw.Draw(image).circle((80, 60), 3, "black")
     return image

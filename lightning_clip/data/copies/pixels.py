@@ -57,6 +57,10 @@ class Pixels:
         """[64]: blocks in which all pixels are rounded alike, so that no error averages out."""
         return (np.abs(np.diff(self.blocks[0])) < 0.05).mean(1) > 0.4
 
+    def details(self, side: int) -> np.ndarray:
+        """[blocks, 16]: the brightness at about that size, in blocks of 4 x 4 pixels."""
+        return _blocks(self.plane(0, int(np.clip(side // 4 * 4, 4, DETAIL))), 4)
+
     def plane(self, index: int, side: int) -> np.ndarray:
         levels = Image.fromarray(self.planes[index]).convert("F")
         return np.asarray(levels.resize((side, side), Image.Resampling.BILINEAR))
@@ -87,20 +91,25 @@ def _in_colour(first: Pixels, second: Pixels) -> bool:
 
 def _in_detail(first: Pixels, second: Pixels) -> bool:
     """The 4 x 4 blocks show the same pattern, and none differs by much against its contrast."""
-    side = min(*first.size, *second.size)
-    # Resizing filters blur and alias, each in its own way, so they get a coarser look.
-    side = max(side // 2, min(side, 32)) if first.size == second.size else max(side // 4, 12)
-    side = int(np.clip(side // 4 * 4, 4, DETAIL))
-    one, other = (_blocks(pixels.plane(0, side), 4) for pixels in (first, second))
+    side, limit = min(*first.size, *second.size), MAX_DETAIL
+    one, other = (pixels.details(max(side // 2, min(side, 32))) for pixels in (first, second))
+    weaker, stronger = sorted(np.linalg.norm(_centred(blocks)) for blocks in (one, other))
+    if first.size != second.size or weaker < 0.95 * stronger:  # perhaps shrunk and enlarged again
+        # Resizing filters blur and alias, each in its own way, so they get a coarser look.
+        one, other = (pixels.details(max(side // 4, 12)) for pixels in (first, second))
+        limit = MAX_RESIZED_DETAIL
     error = np.sqrt(np.square(one - other).mean(1)) - 5 - (first.step + second.step) / 8
-    contrast = np.maximum(one.std(1), other.std(1))
-    one, other = (blocks - blocks.mean(1, keepdims=True) for blocks in (one, other))
-    weaker, stronger = sorted((np.linalg.norm(one), np.linalg.norm(other)))
+    is_close = np.all(error < limit * np.maximum(one.std(1), other.std(1)))
     # Any two dark or even images differ by little, so that alone proves nothing.
-    if weaker < 1 or np.vdot(one, other) < MIN_CORRELATION * weaker * stronger:
-        return False
-    is_resized = first.size != second.size or weaker < 0.9 * stronger  # perhaps down and up again
-    return bool(np.all(error < (MAX_RESIZED_DETAIL if is_resized else MAX_DETAIL) * contrast))
+    one, other = _centred(one), _centred(other)
+    norms = np.linalg.norm(one), np.linalg.norm(other)
+    return bool(
+        is_close and min(norms) >= 1 and np.vdot(one, other) >= MIN_CORRELATION * np.prod(norms)
+    )
+
+
+def _centred(blocks: np.ndarray) -> np.ndarray:
+    return blocks - blocks.mean(1, keepdims=True)
 
 
 def _blocks(plane: np.ndarray, side: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from lightning_clip.digests import digest, digest_content
 from lightning_clip.encoded import Run
 from lightning_clip.errors import UserError
 from lightning_clip.files import check_writable, replacing, would_be_lost
+from lightning_clip.guest import plain_float32
 from lightning_clip.methods.base import Method, Queries
 from lightning_clip.methods.parts.storage import put_together, take_apart
 
@@ -82,6 +83,7 @@ class Classifier:
             tensors_file.write_bytes(data)
 
     @classmethod
+    @plain_float32()
     def load(cls, folder: str | Path) -> Self:
         if not Path(folder, DESCRIPTION).is_file():
             raise UserError(f"{folder} has no {DESCRIPTION}. Pass OUTPUT_DIR/classifiers/METHOD.")

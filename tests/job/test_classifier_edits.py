@@ -99,3 +99,12 @@ def test_classes_may_be_renamed_and_the_model_moved(fitted, is_old):
     found = lightning_clip.classify_embeddings(Path("saved").rename("shipped"), ROWS).prediction
     assert "Hund" in set(found)
     assert found.tolist() == expected.replace("dog", "Hund").tolist()
+
+
+def test_a_classifier_of_release_0_2_opens_under_another_default_device(fitted):
+    fitted["balanced"].save("saved")
+    expected = lightning_clip.classify_embeddings("saved", ROWS)
+    as_release_0_2()
+    with torch.device("meta"):
+        loaded = lightning_clip.Classifier.load("saved")
+    assert lightning_clip.classify_embeddings(loaded, ROWS).equals(expected)

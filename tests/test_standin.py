@@ -28,5 +28,6 @@ def test_embeddings_and_accuracies(tmp_path):
     worst = {name: found["worst_group"] for name, found in results.metrics["methods"].items()}
     assert results.metrics["samples"]["read"] == 3625
     assert worst["zero_shot"] == pytest.approx(0.551, abs=0.02)
-    assert 0.62 <= worst["dat"] <= 0.78
+    assert 0.70 <= worst["dat"] <= 0.78
+    assert 0.68 <= worst["dat_star"] <= 0.76
     assert worst["balanced"] >= 0.85

@@ -32,7 +32,9 @@ from lightning_clip.models.text import TextEmbedder
 
 NAMES = [name for name in CATALOG if not name.startswith("blip")]
 OTHER_POOLS = {"label_free": (), "dat": ("train", "val"), "balanced": ("train",)}
+PAPER = {"herdings": 1}
 DRAWS = 10
+RARE_SIZES, RARE_DRAWS = (0, 1, 4), 3
 NOISE_COSINE = 0.9999
 
 
@@ -78,6 +80,9 @@ class Bench:
     def all_labels(self) -> dict[str, str]:
         methods = [(name, self.method(name)) for name in NAMES]
         methods += [(name, self.method(name, pool=pool)) for name, pool in OTHER_POOLS.items()]
+        methods += [
+            (f"{name}, 1 herding", self.method(name, **PAPER)) for name in ("dat", "dat_star")
+        ]
         return {
             f"{name}, {' + '.join(method.pool) or 'no pool'}": self.cell(self.predict(method))
             for name, method in methods
@@ -89,16 +94,34 @@ class Bench:
         groups = self.groups(self.data.rows(["train"]))
         draws = [even_rows(groups, count * len(groups.unique()), seed) for seed in range(DRAWS)]
 
-        def cell(name: str, pools: Iterable[Pool]) -> str:
-            return self.cell(*(self.predict(self.method(name), part) for part in pools))
+        def cell(name: str, pools: Iterable[Pool], **settings: object) -> str:
+            return self.cell(*(self.predict(self.method(name, **settings), part) for part in pools))
 
         return {
             f"dat, {count} per group": cell("dat", (pool[rows] for rows in draws)),
+            f"dat, 1 herding, {count} per group": cell("dat", (pool[r] for r in draws), **PAPER),
             f"balanced, {count} per group": cell("balanced", (pool[rows] for rows in draws)),
             f"balanced, {count} per group, rest unlabelled": cell(
                 "balanced", (only_labelled(pool, rows) for rows in draws)
             ),
         }
+
+    def rare_groups(self) -> dict[str, str]:
+        """`dat` where each class keeps its largest group, and a few images of the others."""
+        pool = self.data.pool(self.method("dat"))
+        groups, width = pool.groups(), int(pool.attributes.max()) + 1
+        sizes = groups.bincount(minlength=len(self.data.task.classes) * width).view(-1, width)
+        is_usual = pool.attributes == sizes.argmax(1)[pool.labels]
+        usual, rare = is_usual.nonzero().flatten(), (~is_usual).nonzero().flatten()
+        cells = {}
+        for size in RARE_SIZES:
+            limit = size * len(groups[rare].unique())
+            draws = (rare[even_rows(groups[rare], limit, seed)] for seed in range(RARE_DRAWS))
+            pools = [pool[torch.cat([usual, rows])] for rows in draws]
+            for name, settings in (("dat", {}), ("dat, 1 herding", PAPER)):
+                runs = (self.predict(self.method("dat", **settings), part) for part in pools)
+                cells[f"{name}, {size} in rare groups"] = self.cell(*runs)
+        return cells
 
     def flips(self) -> dict[str, str]:
         """The share of predictions that change when every embedding moves by a rounding's worth."""
@@ -106,10 +129,9 @@ class Bench:
         noise = normalize(torch.randn(embeddings.shape, generator=generator(0)), dim=1)
         moved = normalize(embeddings + np.tan(np.arccos(NOISE_COSINE)) * noise, dim=1)
         noisy = Bench(self.config, replace(self.data, embeddings=moved))
-        changed = {
-            name: self.predict(self.method(name)) != noisy.predict(self.method(name))
-            for name in ("zero_shot", "dat", "balanced")
-        }
+        methods = {name: self.method(name) for name in ("zero_shot", "dat", "dat_star", "balanced")}
+        methods["dat, 1 herding"] = self.method("dat", **PAPER)
+        changed = {name: self.predict(m) != noisy.predict(m) for name, m in methods.items()}
         return {name: f"{100 * rows.float().mean():.2f}" for name, rows in changed.items()}
 
 
@@ -135,12 +157,15 @@ def main() -> None:
     )
     arguments = parser.parse_args()
 
-    tables: dict[str, dict] = {"all labels": {}, "few labels": {}, "flipped by noise, %": {}}
+    tables: dict[str, dict] = {
+        name: {} for name in ("all labels", "few labels", "rare groups", "flipped by noise, %")
+    }
     for model in arguments.models:
         data = {"root": arguments.root, "evaluate": arguments.split}
         config = load_config(arguments.config, {"data": data, "model": {"name": model}})
         bench = Bench(config, load(config, arguments.embeddings))
-        columns = (bench.all_labels(), bench.few_labels(arguments.per_group), bench.flips())
+        few = bench.few_labels(arguments.per_group)
+        columns = (bench.all_labels(), few, bench.rare_groups(), bench.flips())
         for table, column in zip(tables.values(), columns, strict=True):
             table[model] = column
         print(model, *(pd.Series(column).to_string() for column in columns), sep="\n\n", flush=True)

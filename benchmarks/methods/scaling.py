@@ -22,6 +22,7 @@ from torch.nn.functional import normalize
 from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.task import Task
 from lightning_clip.methods.base import UNKNOWN, Pool, Queries
+from lightning_clip.methods.parts.blocks import blocks
 from lightning_clip.methods.parts.sampling import generator
 from lightning_clip.methods.prompts import Prompts
 
@@ -37,6 +38,7 @@ SHAPES = {
     "small": Shape(5_000, 2, 2, 5_000),
     "medium": Shape(50_000, 62, 5, 22_000),
     "large": Shape(200_000, 62, 5, 22_000),  # FMoW's classes, regions and test split
+    "wide": Shape(500_000, 1_000, 5, 22_000),
 }
 METHODS = ["label_free", "balanced", "balanced_star", "auto", "dat"]
 
@@ -63,8 +65,10 @@ def synthetic(shape: Shape, dim: int) -> tuple[Prompts, Pool]:
     attributes = torch.randint(shape.attributes, rows.shape, generator=source)
     attributes = attributes.where(rows % 2 == 0, labels % shape.attributes)
     points = torch.randn(shape.images, dim, generator=source).mul_(dim**-0.5)
-    points += 0.2 * torch.stack([direction(y) for y in task.classes])[labels]
-    points += 0.3 * torch.stack([direction(a) for a in task.attributes])[attributes]
+    of_class = torch.stack([direction(y) for y in task.classes])
+    of_attribute = torch.stack([direction(a) for a in task.attributes])
+    for some in blocks(shape.images, dim):  # a whole copy would hide the methods' own peak
+        points[some] += 0.2 * of_class[labels[some]] + 0.3 * of_attribute[attributes[some]]
     pool = Pool(normalize(points, dim=1, out=points), labels, attributes, rows % 5 == 0, rows)
     return Prompts(task, embed), pool
 
@@ -83,6 +87,7 @@ def measure(name: str, shape: Shape, dim: int) -> dict[str, float]:
         "fit_seconds": round(fitted - start, 2),
         "fit_cpu_seconds": round(cpu, 2),
         "score_seconds": round(time.perf_counter() - fitted, 2),
+        "score_cpu_seconds": round(time.process_time() - cpu_start - cpu, 2),
         "peak_gb": round(peak * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
     }
 

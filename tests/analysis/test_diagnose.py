@@ -144,3 +144,13 @@ def test_too_few_images_leave_out_figures(make_data, tmp_path):
     write_findings(undrawn, "headline", "model", tmp_path)
     assert "<img" not in (tmp_path / "diagnose.html").read_text(encoding="utf-8")
     assert found["rivalry"].sentence.startswith("Not drawn")
+
+
+def test_half_of_the_evaluated_images_shares_no_unit_with_the_rest(make_data, edited):
+    data = make_data({"test": 20})
+    data = edited(data, unit=np.random.default_rng(0).integers(30, size=len(data.table)))
+    subject = subject_of(data)
+    pooled = data.column("unit", torch.cat(subject.pool.members))
+    held = torch.cat([subject.held_out(group) for group in range(4)])
+    assert len(held)
+    assert not torch.isin(data.column("unit", held), pooled).any()

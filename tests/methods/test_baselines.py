@@ -125,3 +125,17 @@ def test_dfr_on_a_balanced_val_is_one_sparse_fit_with_train_s_scaling(make_world
 def test_dfr_learns_three_classes(make_world):
     world = make_world([[120, 45], [45, 120], [60, 60]], noise=0.1)
     assert world.worst_group(world.fit("dfr")) > 0.85
+
+
+def test_dfr_chooses_its_penalty_on_other_units_than_it_fits(world, monkeypatch):
+    pool = world.pool[torch.arange(60).repeat(3)]
+    method, drawn_from = world.fit("dfr", pool, draws=1), []
+    draw = type(method)._draw
+    monkeypatch.setattr(
+        type(method), "_draw", lambda m, *a, **k: drawn_from.append(a[1]) or draw(m, *a, **k)
+    )
+    method.fit(world.prompts, pool)
+    half, whole = drawn_from[0], drawn_from[-1]
+    held = whole[~torch.isin(whole, half)]
+    assert len(held)
+    assert not torch.isin(pool.units[held], pool.units[half]).any()

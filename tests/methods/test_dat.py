@@ -147,7 +147,7 @@ def test_small_groups_neither_take_over_nor_vanish(make_world, size):
         return np.mean([world.worst_group(world.fit(name, **settings)) for world in worlds])
 
     borrowing = worst_group("dat", herdings=8)
-    assert borrowing > (0.7 if size > 1 else 0.3)
+    assert borrowing > (0.3 if size == 1 else 0.7)
     assert borrowing > worst_group("dat", herdings=1) + 0.1
 
 

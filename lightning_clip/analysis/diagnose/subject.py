@@ -94,9 +94,10 @@ class Subject:
         return group % self._width
 
     def held_out(self, group: int) -> Tensor:
-        """A group's evaluated rows that are not in the pool."""
-        rows = self.members[group]
-        return rows[~torch.isin(rows, self.pool.members[group])]
+        """A group's evaluated rows, less the units that the pool took from that split."""
+        rows, pooled = self.members[group], torch.cat(self.pool.members)
+        taken = pooled[torch.isin(pooled, self.data.rows([self.split]))]
+        return rows[~torch.isin(self.data.column("unit", rows), self.data.column("unit", taken))]
 
     def summary(self, group: int) -> dict[str, Any]:
         count = len(self.members[group])

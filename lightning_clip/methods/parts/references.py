@@ -1,7 +1,8 @@
 """DAT's references: the sets of images that stand for each group, and how they are chosen."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -15,7 +16,7 @@ from lightning_clip.methods.parts.herding import herd, herd_from
 from lightning_clip.methods.parts.sampling import generator
 
 MIN_REFERENCES = 2  # a lone reference has no neighbour to take a density from
-LOANS = 8  # sets of a group that borrows. They are drawn at random, so rounding cannot steer them
+MIN_LOANS = 8  # sets of a group that borrows
 REFERENCES_PER_START = 16  # herdings from a single random image often merge
 HALF_TRUST_SIZE = 8  # the mean of a group this small counts as much as what the others suggest
 CLASS_RIDGE = 1  # where class and attribute always go together, the attribute gets the credit
@@ -47,7 +48,9 @@ class References:
         """Many herdings of each large group. A small one borrows from others, up to n."""
         lottery = _Lottery(len(pool), pool.seed)
         width = len(members) // classes
-        offers = [_offer(members, a, width, lottery, 2 * n) for a in range(width)]
+        # Borrowed images are drawn at random. Rounding cannot steer that, so fewer sets will do.
+        draw = partial(lottery.draw, draws=max(herdings // 4, MIN_LOANS))
+        offers = [_offer(members, a, width, draw, 2 * n) for a in range(width)]
         chosen = []
         for group, rows in enumerate(members):
             if len(rows) > n:
@@ -55,6 +58,13 @@ class References:
                 chosen.append(rows[herd_from(pool.embeddings[rows], n, starts)])
             else:
                 chosen.append(_topped_up(rows, offers[group % width], n))
+        for attribute in range(width):
+            # Nothing tells an empty group from its attribute's largest, so it takes the same sets,
+            # and the prompts decide between the two.
+            alike = range(attribute, len(members), width)
+            largest = max(alike, key=lambda group: len(members[group]))
+            for empty in (group for group in alike if not len(members[group])):
+                chosen[empty] = chosen[largest]
         centres = _centres(pool.embeddings, members, classes)
         return cls._of(pool, members, chosen, centres, torch.float16)
 
@@ -110,12 +120,12 @@ class _Lottery:
 
 
 def _offer(
-    members: list[Tensor], attribute: int, width: int, lottery: _Lottery, size: int
+    members: list[Tensor], attribute: int, width: int, draw: Callable[..., Tensor], size: int
 ) -> Tensor:
-    """[LOANS, up to size]: random draws of an attribute's images, and if they run out, others."""
+    """[sets, up to size]: random draws of an attribute's images, and if they run out, others."""
 
     def drawn(rows: Tensor, count: int) -> Tensor:
-        return rows[lottery.draw(rows, LOANS, count)]
+        return rows[draw(rows, size=count)]
 
     alike = drawn(torch.cat(members[attribute::width]), size)
     if alike.shape[1] == size or width == 1:

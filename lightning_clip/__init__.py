@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_clip.errors import UserError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that the command line answers before torch loads.
 _HOMES = {

@@ -77,7 +77,7 @@ def _in_shading(first: Pixels, second: Pixels) -> bool:
     contrast = np.minimum(first.blocks[0].std(1), second.blocks[0].std(1))
     # Errors at edges and in colours are clipped at black and white, and then shift the mean.
     clipping = contrast / 45 + np.abs(colour_errors).mean((0, 2)) / 4
-    aliasing = 12 / min(*first.size, *second.size) * (first.size != second.size)
+    aliasing = (12 + contrast) / min(*first.size, *second.size) * (first.size != second.size)
     allowed = (first.step + second.step) / 128 + clipping + aliasing
     excess = (np.abs(difference.mean(1)) - allowed) / (difference.std(1) + 0.3)
     return bool(np.mean(excess.clip(0, 0.6) * ~(first.is_flat | second.is_flat)) < MAX_SHADING)

@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/python -m lightning_clip predict --config demo.yaml
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 trials: $(VENV)/installed
 	LIGHTNING_CLIP_TRIALS=1 $(BIN)/python -m pytest tests/job/test_trials.py

@@ -87,7 +87,7 @@ def test_every_format_gives_the_same_counts_in_any_batches(tmp_path, monkeypatch
         ("a.csv", b"url,caption", "known format"),
         ("a.txt", "gull".encode("utf-16"), "UTF-16"),
         ("a.txt", b"x" * 300, "line of over"),
-        ("a.txt.gz", gzip.compress(b"gull\n" * 50)[:-9], "Cannot read"),
+        ("a.txt.gz", gzip.compress(b"gull\n" * 50, mtime=0)[:-9], "Cannot read"),
         ("a.parquet", b"PAR1", "Cannot read"),
     ],
 )

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 __version__ = "0.3.0"
 
 # Imported on first use, so that the command line answers before torch loads.
 _HOMES = {
-    "Classifier": "classifier",
-    "ClassifierModule": "models.classifier",
+    "Classifier": "serving.classifier",
+    "ClassifierModule": "serving.module",
     "ClipEncoder": "models.clip",
-    "GroupAccuracy": "metrics",
+    "GroupAccuracy": "metrics.accuracy",
     "Method": "methods.base",
     "Pool": "methods.base",
-    "Prompts": "methods.prompts",
+    "Prompts": "methods.base",
     "Queries": "methods.base",
     "classify": "api",
     "classify_embeddings": "api",
@@ -26,7 +26,7 @@ __all__ = ["UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    from lightning_clip.importing import import_quickly
+    from lightning_clip.utils.importing import import_quickly
 
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,7 +15,7 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job has none
         signal.signal(signal.SIGINT, _interrupt)
     try:
-        from lightning_clip import cli
+        from lightning_clip.cli import main as cli
 
         cli.main()
     finally:

@@ -12,19 +12,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_clip import inference, pipeline
-from lightning_clip.classifier import Classifier
+from lightning_clip import pipeline
 from lightning_clip.config.load import load_config
-from lightning_clip.config.method_settings import make_method, method_name
-from lightning_clip.data.arrays import dataset_of
-from lightning_clip.encoded import Encoded
-from lightning_clip.errors import UserError
-from lightning_clip.guest import as_guest
-from lightning_clip.methods.base import Queries
-from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.backbones.base import load_backbone
-from lightning_clip.models.classifier import checked_scores
-from lightning_clip.models.text import TextEmbedder
+from lightning_clip.data.load import dataset_of
+from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.texts import TextEmbedder
+from lightning_clip.methods.base import Prompts, Queries
+from lightning_clip.methods.registry import make_method, method_name
+from lightning_clip.models.backbone import load_backbone
+from lightning_clip.serving.classifier import Classifier
+from lightning_clip.serving.classify import as_table, classify_images, encode_images
+from lightning_clip.serving.module import checked_scores
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.guest import as_guest
 
 BATCH_SIZE = 8192  # rows of the caller's embeddings that are converted and scored at a time
 
@@ -46,15 +46,13 @@ def classify(
     classifier: Classifier | str | Path, images: Images, **options: Any
 ) -> pd.DataFrame | None:
     """`key`, `prediction` and scores for each image."""
-    return inference.classify_images(
-        _loaded(classifier), _listed(images), load_config(None, options)
-    )
+    return classify_images(_loaded(classifier), _listed(images), load_config(None, options))
 
 
 @as_guest()
 def embed(images: Images, **options: Any) -> tuple[list[str], Tensor] | None:
     """The images' keys and their unit embeddings [N, D]."""
-    data = inference.encode_images(load_config(None, options), _listed(images))
+    data = encode_images(load_config(None, options), _listed(images))
     return None if data is None else (data.table["key"].tolist(), data.embeddings)
 
 
@@ -108,7 +106,7 @@ def classify_embeddings(classifier: Classifier | str | Path, embeddings: ArrayLi
             if start == 0:  # some methods score in float64
                 scores = part.new_empty(len(rows), part.shape[1])
             scores[start : start + len(part)] = part
-    return inference.as_table(scores, classifier.classes)
+    return as_table(scores, classifier.classes)
 
 
 def _loaded(classifier: Classifier | str | Path) -> Classifier:

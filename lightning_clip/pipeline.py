@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_clip.analysis.audit import check_audit
-from lightning_clip.analysis.evaluate import evaluate
-from lightning_clip.classifier import Classifier
-from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
-from lightning_clip.data.prepare import in_shards, list_images, refuse_leaks
-from lightning_clip.data.remote.urls import public
-from lightning_clip.devices.trainers import single_device_trainer
-from lightning_clip.encoded import Encoded, Run
-from lightning_clip.encoding import encode_dataset
+from lightning_clip.data.locations import public
+from lightning_clip.embedding.embedded import Encoded, Run
+from lightning_clip.embedding.images import encode_dataset
+from lightning_clip.embedding.passes import single_device_trainer
+from lightning_clip.embedding.prepare import in_shards, list_images, refuse_leaks
+from lightning_clip.embedding.texts import check_prompts
 from lightning_clip.methods.base import Method
-from lightning_clip.models.backbones.base import load_backbone
-from lightning_clip.models.classifier import score
-from lightning_clip.models.text import check_prompts
-from lightning_clip.outputs import check_output, saving
+from lightning_clip.methods.registry import make_method
+from lightning_clip.metrics.audit import check_audit
+from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.models.backbone import load_backbone
 from lightning_clip.report import tracking
-from lightning_clip.report.predict.files import write_config, write_results
-from lightning_clip.report.predict.tracking import log_run
+from lightning_clip.report.folder import check_output, saving
+from lightning_clip.report.results import write_config, write_results
+from lightning_clip.report.tracking import log_run
+from lightning_clip.serving.classifier import Classifier
+from lightning_clip.serving.module import score
 
 
 @dataclass(frozen=True)

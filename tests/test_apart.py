@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from lightning_clip.apart import run_apart
+from lightning_clip.utils.apart import run_apart
 
 CALLER = """
 import os, signal
 from functools import partial
-from lightning_clip.apart import run_apart
+from lightning_clip.utils.apart import run_apart
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 run_apart(partial(exec, "print('started', flush=True); import time; time.sleep(100)"), os.environ)

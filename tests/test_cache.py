@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from lightning_clip.cache import Cache
-from lightning_clip.errors import UserError
+from lightning_clip.utils.cache import Cache
+from lightning_clip.utils.errors import UserError
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -5,12 +5,12 @@ from typing import get_args
 
 import pytest
 
-from lightning_clip.arguments import parse
-from lightning_clip.config.data import DatasetName
+from lightning_clip.cli.arguments import parse
 from lightning_clip.config.load import dump_config, load_config
+from lightning_clip.config.run import DatasetName
 from lightning_clip.config.task import Task
 from lightning_clip.data.known import DATASETS
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 SHIPPED = sorted(path.name for path in (Path(__file__).parents[1] / "configs").glob("*.yaml"))
 

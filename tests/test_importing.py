@@ -8,7 +8,7 @@ import builtins, sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 import lightning_clip
-from lightning_clip.importing import EXTRAS, import_quickly
+from lightning_clip.utils.importing import EXTRAS, import_quickly
 
 real_import = builtins.__import__
 with ThreadPoolExecutor(2) as threads:  # as a server's first two requests would

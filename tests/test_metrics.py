@@ -7,11 +7,11 @@ import pytest
 import torch
 from sklearn.metrics import accuracy_score
 
-from lightning_clip.metrics import GroupAccuracy
+from lightning_clip.metrics.accuracy import GroupAccuracy
 
 TWO_RANKS = """
 import json, os, sys, torch, torch.distributed as dist
-from lightning_clip.metrics import GroupAccuracy
+from lightning_clip import GroupAccuracy
 
 rank = int(os.fork() == 0)  # forking saves importing everything twice
 dist.init_process_group("gloo", sys.argv[1], rank=rank, world_size=2)

@@ -21,8 +21,8 @@ import transformers
 from PIL import Image
 
 from lightning_clip.config.blip import BlipConfig
-from lightning_clip.models.blip.captioner import BlipCaptioner, squash
-from lightning_clip.models.blip.files import BlipFiles
+from lightning_clip.models.blip import BlipCaptioner, squash
+from lightning_clip.models.blip_files import BlipFiles
 
 PREAMBLES = [
     "this is a picture of the bird called a",

@@ -12,7 +12,7 @@ import pandas as pd
 from measure import publish
 from PIL import Image
 
-from lightning_clip.data.copies.search import picture_names
+from lightning_clip.data.copies import picture_names
 
 FILTERS = [Image.Resampling[name] for name in ("BILINEAR", "BICUBIC", "LANCZOS", "BOX", "NEAREST")]
 COPIES = 1000

@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_clip.config.run import TrainerConfig
-from lightning_clip.data.images import decode
-from lightning_clip.devices import hardware
+from lightning_clip.data.decoding import decode
+from lightning_clip.embedding import hardware
 from lightning_clip.models.clip import ClipEncoder
 
 CASES = [("ViT-B-32", 16, None), ("RN50", 16, None), ("ViT-L-14", 4, None)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from lightning_clip.config.run import TrainerConfig
-from lightning_clip.devices import hardware
+from lightning_clip.embedding import hardware
 
 RESULTS = Path(__file__).parent / "results"
 

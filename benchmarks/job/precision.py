@@ -15,12 +15,11 @@ from torch.nn.functional import conv2d, linear, normalize
 from torch.overrides import TorchFunctionMode
 
 from lightning_clip.config.load import load_config
-from lightning_clip.config.method_settings import make_method
-from lightning_clip.config.methods import CATALOG
 from lightning_clip.config.run import Config, TrainerConfig
 from lightning_clip.config.section import SPLITS
-from lightning_clip.devices import hardware
-from lightning_clip.encoded import Encoded
+from lightning_clip.embedding import hardware
+from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.methods.registry import CATALOG, make_method
 from lightning_clip.pipeline import encode
 
 HAS_BF16 = hardware.precision(TrainerConfig()) == "bf16-true"

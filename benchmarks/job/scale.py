@@ -14,8 +14,8 @@ from measure import measure, ours, publish
 from PIL import Image
 from safetensors.torch import save_file
 
-from lightning_clip.cache import Cache
 from lightning_clip.data.shards.write import Sample, write_shards
+from lightning_clip.utils.cache import Cache
 
 WIDTH = 512
 TINY = {
@@ -26,11 +26,11 @@ TINY = {
 SCORE_CACHED = """
 import sys, numpy as np, lightning_clip
 from pathlib import Path
-from lightning_clip.cache import Cache
+from lightning_clip.utils.cache import Cache
 import torch
 from lightning_clip.config.run import TrainerConfig
-from lightning_clip.models.classifier import score
-from lightning_clip.devices.trainers import single_device_trainer
+from lightning_clip.serving.module import score
+from lightning_clip.embedding.passes import single_device_trainer
 
 keys = [f"{row:032x}" for row in range(int(sys.argv[1]))]
 embeddings = torch.from_numpy(Cache(Path("million"), "embeddings", {}).read_vectors(keys))

@@ -18,17 +18,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.config.load import load_config
-from lightning_clip.config.method_settings import make_method
-from lightning_clip.config.methods import CATALOG
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import load_dataset
-from lightning_clip.encoded import Encoded
-from lightning_clip.methods.base import UNKNOWN, Method, Pool
-from lightning_clip.methods.parts.groups import group_accuracies
-from lightning_clip.methods.parts.sampling import even_rows, generator
-from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.backbones.base import load_backbone
-from lightning_clip.models.text import TextEmbedder
+from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.texts import TextEmbedder
+from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts
+from lightning_clip.methods.parts.rows import even_rows, generator, group_accuracies
+from lightning_clip.methods.registry import CATALOG, make_method
+from lightning_clip.models.backbone import load_backbone
 
 NAMES = [name for name in CATALOG if not name.startswith("blip")]
 OTHER_POOLS = {"label_free": (), "dat": ("train", "val"), "balanced": ("train",)}

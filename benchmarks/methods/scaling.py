@@ -19,12 +19,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.task import Task
-from lightning_clip.methods.base import UNKNOWN, Pool, Queries
-from lightning_clip.methods.parts.blocks import blocks
-from lightning_clip.methods.parts.sampling import generator
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.base import UNKNOWN, Pool, Prompts, Queries
+from lightning_clip.methods.parts.rows import blocks, generator
+from lightning_clip.methods.registry import make_method
 
 
 class Shape(NamedTuple):

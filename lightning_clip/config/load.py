@@ -9,10 +9,10 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from lightning_clip.config.method_settings import checked_settings
 from lightning_clip.config.run import Config
 from lightning_clip.config.section import Relative, Section, absolute
-from lightning_clip.errors import UserError, some, suggest
+from lightning_clip.methods.registry import checked_settings
+from lightning_clip.utils.errors import UserError, some, suggest
 
 PACKAGE = Path(__file__).parents[1]
 SHIPPED = (PACKAGE / "configs", PACKAGE.parent / "configs")  # in a wheel, and in a checkout

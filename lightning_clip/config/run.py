@@ -1,20 +1,85 @@
-"""The whole config of a run."""
+"""The whole config of a run: its data, model, devices and outputs."""
 
 import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from platformdirs import user_cache_path
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lightning_clip.config.analysis import CoverageConfig, DiagnoseConfig, SweepConfig
 from lightning_clip.config.blip import BlipConfig
-from lightning_clip.config.data import DataConfig
-from lightning_clip.config.outputs import ReportConfig, WandbConfig
-from lightning_clip.config.section import LocalPath, ModelName, Section
+from lightning_clip.config.section import LocalPath, Location, ModelName, Section, Split
+from lightning_clip.config.studies import CoverageConfig, DiagnoseConfig, SweepConfig
 from lightning_clip.config.task import Task
 
+DatasetName = Literal["demo", "waterbirds", "celeba", "cats", "covid", "fmow"]
+NO_IMAGES = "No images were given. Set data.root to a folder or to shards."
+
 Precision = Literal["32-true", "bf16-true", "16-true"]
+
+
+class DataConfig(Section):
+    root: Location | None = None
+    """A folder with a metadata table, <split>/<class>/ folders, an official dataset, or shards."""
+    dataset: DatasetName | None = None
+    """demo, waterbirds, celeba, cats, covid or fmow. Without root, the first three are fetched."""
+    url: Location | None = None
+    """A mirror of the known dataset's .tar.gz archive, to download in place of the official one."""
+    metadata: Location | None = None
+    """The CSV or Parquet table of labels. By default, metadata.csv in root."""
+    file_column: str = "file"
+    """The column with each image's path from root, or its key in the shards."""
+    label_column: str = "label"
+    """The column with the class, as a name or an index."""
+    attribute_column: str = "attribute"
+    """The column with the spurious attribute, as a name or an index."""
+    split_column: str = "split"
+    """The column that says train, val or test."""
+    split_fractions: tuple[NonNegativeFloat, NonNegativeFloat, PositiveFloat] = (0.5, 0.2, 0.3)
+    """Shares of train, val and test in the split that is drawn when the data gives none."""
+    unit: str | None = None
+    """A column (patient, product) whose rows stay together in splits, folds and intervals."""
+    evaluate: Split = "test"
+    """The split to score."""
+    max_per_group: PositiveInt | None = None
+    """Use a seeded sample of this many images from each group of each split."""
+    skip_unreadable: bool = False
+    """Score the other images when some cannot be read."""
+    batch_size: PositiveInt | None = None
+    """Images per batch. By default, chosen for the device."""
+    num_workers: NonNegativeInt | None = None
+    """Decoding processes per device. By default, chosen for the machine and the job."""
+
+    @property
+    def source(self) -> str | None:
+        """What names the data."""
+        return self.root or self.dataset or self.metadata
+
+
+class ReportConfig(Section):
+    audit: list[str] = Field(default_factory=list)
+    """Further metadata columns by which to break accuracy down, alone and crossed."""
+    images: bool = True
+    """Put thumbnails, with their file names and captions, into report.html."""
+
+
+class WandbConfig(Section):
+    mode: Literal["offline", "online", "disabled"] | None = None
+    """By default WANDB_MODE, or else offline."""
+    images: bool = False
+    """Also give W&B the thumbnails, file names and captions."""
+    project: str | None = None
+    """By default WANDB_PROJECT, or else lightning-clip."""
+    entity: str | None = None
+    """By default WANDB_ENTITY, or else your own."""
+    name: str | None = None
+    """By default WANDB_NAME, or else the name of the output folder."""
+    group: str | None = None
+    """By default WANDB_RUN_GROUP."""
+    tags: list[str] = Field(default_factory=list)
+    """By default WANDB_TAGS."""
+    timeout: PositiveFloat = 60
+    """Seconds to wait for the server, when online."""
 
 
 def default_cache_dir() -> Path:

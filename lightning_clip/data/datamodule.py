@@ -15,8 +15,8 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lightning_clip.data.images import UnreadableImageError, decode
-from lightning_clip.data.shards.addresses import Address, read_image
+from lightning_clip.data.decoding import UnreadableImageError, decode
+from lightning_clip.data.shards.index import Address, read_image
 
 CPU_BATCH_SIZE = 16  # keeps activations in the processor's cache
 GPU_BATCH_SIZE = 128

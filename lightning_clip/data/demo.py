@@ -11,10 +11,10 @@ from pathlib import Path
 import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
-from lightning_clip.cache_layout import part_folder
-from lightning_clip.console import log
-from lightning_clip.digests import seal_folder
-from lightning_clip.files import building
+from lightning_clip.utils.console import log
+from lightning_clip.utils.digests import seal_folder
+from lightning_clip.utils.files import building
+from lightning_clip.utils.versions import part_folder
 
 SHAPES = ("circle", "triangle")
 COUNTS = {"train": (70, 20), "val": (15, 15), "test": (40, 40)}  # word agrees, disagrees

@@ -1,24 +1,30 @@
 """From a config to the table of images."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from pydantic import ValidationError
 
-from lightning_clip.config.data import DataConfig
-from lightning_clip.config.run import Config
+from lightning_clip.config.run import Config, DataConfig
 from lightning_clip.config.section import SPLITS
 from lightning_clip.config.task import Task
-from lightning_clip.console import log
-from lightning_clip.data.copies.search import picture_names
-from lightning_clip.data.dataset import Copies, Dataset, copies_in
+from lightning_clip.data.copies import picture_names
+from lightning_clip.data.dataset import (
+    Copies,
+    Dataset,
+    Listing,
+    copies_in,
+    name_rows,
+    refuse_repeats,
+)
 from lightning_clip.data.folders import mostly_missing
 from lightning_clip.data.labels import encode
 from lightning_clip.data.layouts import read_listing
-from lightning_clip.data.listing import Listing, name_rows, refuse_repeats
 from lightning_clip.data.splits import (
     UNDRAWN,
     draw_splits,
@@ -28,7 +34,8 @@ from lightning_clip.data.splits import (
     sample_groups,
     unit_names,
 )
-from lightning_clip.errors import UserError, some, suggest
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError, some, suggest
 
 CODE = re.compile(r"(class|label|category|[cn])?[-_ ]?\d+", re.IGNORECASE)  # n01440764 is WordNet's
 
@@ -195,3 +202,25 @@ def _train_counts(table: pd.DataFrame, task: Task) -> np.ndarray:
     counts = np.zeros((len(task.classes), max(len(task.attributes), 1)), dtype=np.int64)
     np.add.at(counts, (labels[known], attributes[known]), 1)
     return counts
+
+
+def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) -> Dataset:
+    """`columns` has label, attribute, split and unit: each None, or one value for each row."""
+    table = pd.DataFrame({"key": [f"row {row}" for row in range(count)], "split": "train"})
+    for name, values in columns.items():
+        if values is None:
+            continue
+        if np.shape(values) != (count,):
+            raise UserError(
+                f"There are {count:,} embeddings, and {name}s of shape {np.shape(values)}."
+            )
+        table["group" if name == "unit" else name] = _as_text(values)
+    if (table["split"] == "").all():
+        table["split"] = "train"
+    data = DataConfig(unit="group" if "group" in table else None)
+    return as_dataset(index_listing(Listing(table, "The arguments"), task, data), task)
+
+
+def _as_text(values: ArrayLike) -> pd.Series:
+    series = pd.Series(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
+    return series.mask(series.isna(), "").astype("str")

@@ -1,16 +1,16 @@
-"""Paths and patterns as users write them, and the files that they stand for."""
+"""Paths, patterns and URLs as users write them, and the files that they stand for."""
 
 import glob
 import re
 from itertools import islice
 from pathlib import Path, PurePosixPath
+from urllib.parse import SplitResult, urlsplit
 
 from braceexpand import braceexpand
 
 from lightning_clip.config.section import SPLITS
-from lightning_clip.data.images import IMAGE_SUFFIXES
-from lightning_clip.data.remote.urls import public
-from lightning_clip.errors import UserError
+from lightning_clip.data.decoding import IMAGE_SUFFIXES
+from lightning_clip.utils.errors import UserError
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 # Pillow would open many of the raw ones as TIFF, and give their thumbnails.
@@ -91,3 +91,29 @@ def shards_in(folder: Path) -> list[Path]:
     """The shards in a folder and one level below it."""
     names = [name for depth in ("*.*", "*/*.*") for name in glob.glob(depth, root_dir=folder)]  # noqa: PTH207
     return [folder / name for name in sorted(filter(is_shard, names), key=natural_order)]
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def is_http(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def public(location: str) -> str:
+    """A location without the login and query that may hold a secret."""
+    if not is_url(location):
+        return location
+    parts = split_url(location)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def split_url(url: str) -> SplitResult:
+    """In an object store, ? is a wildcard and # is part of a name."""
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise UserError("A URL's host or login is malformed. Check its brackets.") from error
+    path = url.partition("://")[2].removeprefix(parts.netloc)
+    return parts if is_http(url) else parts._replace(path=path, query="", fragment="")

@@ -7,13 +7,13 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lightning_clip.config.data import DataConfig
+from lightning_clip.config.run import DataConfig
 from lightning_clip.config.section import SPLITS
+from lightning_clip.data.dataset import Listing, name_rows, own_name
 from lightning_clip.data.labels import is_blank
-from lightning_clip.data.listing import Listing, name_rows, own_name
 from lightning_clip.data.locations import SPLIT_NAMES
 from lightning_clip.data.tables import need_column
-from lightning_clip.errors import UserError, some
+from lightning_clip.utils.errors import UserError, some
 
 UNDRAWN = ""
 FILLED_FIRST = ("test", "train", "val")  # so that the smallest groups are still scored and fitted

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from bs4 import UnicodeDammit
 
-from lightning_clip.console import log
 from lightning_clip.data.locations import is_image, is_unsupported_image, suffix_of
-from lightning_clip.errors import UserError, some, suggest
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError, some, suggest
 
 PARQUET = (".parquet", ".pq")
 JSON_LINES = (".jsonl", ".ndjson")

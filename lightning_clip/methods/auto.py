@@ -8,19 +8,16 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from lightning_clip.config.methods import BalancedSettings
-from lightning_clip.console import log
 from lightning_clip.methods.balanced import Balanced, HeldOut
-from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Prompts, Queries
 from lightning_clip.methods.dat import Dat
-from lightning_clip.methods.group_prompts import GroupPrompts
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes
-from lightning_clip.methods.parts.groups import rows_by_group
 from lightning_clip.methods.parts.references import MIN_REFERENCES
-from lightning_clip.methods.parts.sampling import FOLDS
-from lightning_clip.methods.prompts import Prompts
-from lightning_clip.methods.zero_shot import ZeroShot
+from lightning_clip.methods.parts.rows import FOLDS, rows_by_group
+from lightning_clip.methods.registry import BalancedSettings
+from lightning_clip.methods.zero_shot import GroupPrompts, ZeroShot
+from lightning_clip.utils.console import log
 
 LAMBDAS = (10.0, 1.0)  # the two that DAT's paper uses
 TRIAL_HERDINGS = 4  # enough to tell whether DAT leads clearly

@@ -10,13 +10,12 @@ from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
-from lightning_clip.config.methods import BalancedSettings
-from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
+from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Prompts, Queries
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes
-from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.parts.rows import by_blocks
+from lightning_clip.methods.registry import BalancedSettings
 
 
 class HeldOut(NamedTuple):
@@ -63,3 +62,8 @@ class Balanced(BalancedSettings, Method):
         logits = joined(embeddings, prior[:, self.seen]) @ self.weight + self.bias
         among_seen = logits.log_softmax(1) + prior[:, self.seen].logsumexp(1, keepdim=True)
         return prior.index_copy(1, self.seen, among_seen)
+
+
+@dataclass
+class BalancedStar(Balanced):
+    uses: ClassVar[frozenset[Input]] = frozenset({"class"})

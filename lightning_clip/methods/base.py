@@ -2,22 +2,75 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from lightning_clip.config.method_settings import method_name
 from lightning_clip.config.section import Split
-from lightning_clip.config.task import Task
-from lightning_clip.errors import UserError
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.config.task import FinerName, Task
+from lightning_clip.methods.registry import method_name
+from lightning_clip.utils.errors import UserError
 
 UNKNOWN = -1
 """A class or attribute that is blank, or that the method did not declare."""
 
 Input = Literal["class", "attribute", "test attribute", "captions", "test captions"]
+
+
+@dataclass(frozen=True)
+class Finer:
+    """Finer names of the classes or of the attributes."""
+
+    names: list[str]
+    embeddings: Tensor  # [S, D]
+    parents: Tensor  # [S], the class or attribute of each
+
+
+@dataclass
+class Prompts:
+    """Unit text embeddings, each made when a method first asks for it."""
+
+    task: Task
+    embed: Callable[[Sequence[str]], Tensor]  # T texts -> [T, D], float32 unit rows
+
+    def merged(self, wordings: Sequence[Sequence[str]]) -> Tensor:
+        """One embedding for each list of wordings: their normalised mean."""
+        embeddings = self.embed([text for texts in wordings for text in texts])
+        parts = embeddings.split([len(texts) for texts in wordings])
+        return normalize(torch.stack([part.mean(0) for part in parts]), dim=1)
+
+    @cached_property
+    def classes(self) -> Tensor:  # [C, D]
+        return self.merged(self.task.class_texts())
+
+    @cached_property
+    def attributes(self) -> Tensor:  # [M, D]
+        return self.merged(self.task.attribute_texts())
+
+    @cached_property
+    def groups(self) -> Tensor:  # [C, M, D]
+        return self.merged(self.task.group_texts()).unflatten(0, (len(self.task.classes), -1))
+
+    @cached_property
+    def subclasses(self) -> Finer:
+        return self._finer(self.task.subclass_texts())
+
+    @cached_property
+    def subattributes(self) -> Finer:
+        return self._finer(self.task.subattribute_texts())
+
+    @cached_property
+    def wordings(self) -> Finer:
+        return self._finer(self.task.wording_texts())
+
+    def _finer(self, entries: list[FinerName]) -> Finer:
+        parents, names, texts = zip(*entries, strict=True)
+        return Finer(list(names), self.merged(texts), torch.tensor(parents))
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.config.blip import BlipClipSettings
-from lightning_clip.config.method_settings import method_name
-from lightning_clip.console import log
-from lightning_clip.errors import some
-from lightning_clip.methods.base import Input, Method, Pool, Queries
+from lightning_clip.methods.base import Input, Method, Pool, Prompts, Queries
 from lightning_clip.methods.parts.attributes import attribute_span
-from lightning_clip.methods.parts.blocks import by_blocks
-from lightning_clip.methods.parts.subspaces import without
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.parts.effects import without
+from lightning_clip.methods.parts.rows import by_blocks
+from lightning_clip.methods.registry import method_name
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import some
 from sphere_knn import DensityIndex
 
 MIN_WEIGHT = 1e-6  # so that neighbours that are all equally far still vote

@@ -19,17 +19,20 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from lightning_clip.config.method_settings import method_name
-from lightning_clip.config.methods import DatSettings
-from lightning_clip.console import log
-from lightning_clip.errors import UserError, some
-from lightning_clip.methods.base import Input, Method, Pool, Queries
-from lightning_clip.methods.group_prompts import group_cosines, group_embeddings
-from lightning_clip.methods.parts.blocks import by_blocks
-from lightning_clip.methods.parts.groups import group_names, rows_by_group
-from lightning_clip.methods.parts.references import MIN_REFERENCES, References
-from lightning_clip.methods.parts.shortlist import PartialDensity, geometric_mean
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.config.task import Task
+from lightning_clip.methods.base import Input, Method, Pool, Prompts, Queries
+from lightning_clip.methods.parts.attributes import attribute_embeddings
+from lightning_clip.methods.parts.references import (
+    MIN_REFERENCES,
+    PartialDensity,
+    References,
+    geometric_mean,
+)
+from lightning_clip.methods.parts.rows import by_blocks, group_names, nearest_prompts, rows_by_group
+from lightning_clip.methods.registry import DatSettings, DatStarSettings, method_name
+from lightning_clip.methods.zero_shot import group_cosines, group_embeddings
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError, some, suggest
 from sphere_knn import DensityIndex, Estimator
 
 EPSILON = 1e-6
@@ -205,3 +208,30 @@ class Dat(DatSettings, Method):
 def _double(values: Tensor) -> Tensor:
     """A large power overflows float32. Apple GPUs have no float64, so the CPU steps in."""
     return (values.cpu() if values.is_mps else values).double()
+
+
+@dataclass
+class DatStar(DatStarSettings, Dat):
+    uses: ClassVar[frozenset[Input]] = frozenset({"class"})
+
+    def check(self, task: Task) -> None:
+        known = [word for words in task.attribute_wordings.values() for word in words]
+        for word in self.wordings:
+            if word not in known:
+                hint = suggest(word, known) if known else "Set it to []."
+                raise UserError(
+                    f"settings.dat_star.wordings: {word!r} is not in task.attribute_wordings. "
+                    f"{hint}"
+                )
+
+    def pool_attributes(self, prompts: Prompts, pool: Pool) -> Tensor:
+        if not prompts.task.attributes:
+            return pool.attributes
+        kept = {  # an attribute with none of them keeps all its own
+            attribute: [word for word in words if word in self.wordings] or words
+            for attribute, words in prompts.task.attribute_wordings.items()
+        }
+        worded = Prompts(
+            prompts.task.model_copy(update={"attribute_wordings": kept}), prompts.embed
+        )
+        return nearest_prompts(pool.embeddings, attribute_embeddings(worded))

@@ -14,14 +14,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lightning_clip.config.methods import LabelFreeSettings
-from lightning_clip.methods.base import Method, Pool, Queries
+from lightning_clip.methods.base import Method, Pool, Prompts, Queries
 from lightning_clip.methods.parts.attributes import attribute_span, with_attributes
-from lightning_clip.methods.parts.blocks import BLOCK, by_blocks
-from lightning_clip.methods.parts.effects import SoftModel
-from lightning_clip.methods.parts.sampling import FOLDS, SAMPLE, random_rows, stratified_folds
-from lightning_clip.methods.parts.subspaces import without
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.parts.effects import SoftModel, without
+from lightning_clip.methods.parts.rows import (
+    BLOCK,
+    FOLDS,
+    SAMPLE,
+    by_blocks,
+    random_rows,
+    stratified_folds,
+)
+from lightning_clip.methods.registry import LabelFreeSettings
 
 LOGIT_SCALE = 100  # CLIP's own
 MIN_LOGIT = -50  # keeps probabilities clear of float32's denormal range

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_clip.config.methods import OrthCaliSettings
 from lightning_clip.config.task import Task, fill
-from lightning_clip.methods.base import Pool
-from lightning_clip.methods.parts.groups import need_attributes
-from lightning_clip.methods.parts.subspaces import orthonormal, without
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.base import Pool, Prompts
+from lightning_clip.methods.parts.effects import orthonormal, without
+from lightning_clip.methods.parts.rows import need_attributes
+from lightning_clip.methods.registry import OrthCaliSettings
 from lightning_clip.methods.zero_shot import ZeroShot
 
 

@@ -6,13 +6,11 @@ from typing import Self
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_clip.config.methods import Pairs, RoboShotSettings
 from lightning_clip.config.task import Task
-from lightning_clip.methods.base import Method, Pool, Queries
-from lightning_clip.methods.parts.blocks import by_blocks
-from lightning_clip.methods.parts.groups import need_attributes
-from lightning_clip.methods.parts.subspaces import orthonormal, span_of_differences, without
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.base import Method, Pool, Prompts, Queries
+from lightning_clip.methods.parts.effects import orthonormal, span_of_differences, without
+from lightning_clip.methods.parts.rows import by_blocks, need_attributes
+from lightning_clip.methods.registry import Pairs, RoboShotSettings
 
 
 @dataclass

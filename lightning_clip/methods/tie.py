@@ -9,14 +9,11 @@ from typing import ClassVar, Self
 
 from torch import Tensor
 
-from lightning_clip.config.method_settings import method_name
-from lightning_clip.config.methods import TrainPoolSettings
 from lightning_clip.config.task import Task
-from lightning_clip.errors import UserError
-from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Queries
-from lightning_clip.methods.parts.blocks import by_blocks
-from lightning_clip.methods.parts.groups import need_attributes
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Prompts, Queries
+from lightning_clip.methods.parts.rows import by_blocks, nearest_prompts, need_attributes
+from lightning_clip.methods.registry import TrainPoolSettings, method_name
+from lightning_clip.utils.errors import UserError
 
 
 @dataclass
@@ -64,3 +61,11 @@ class Tie(TrainPoolSettings, Method):
         shifts = self.shifts[attributes] * (attributes != UNKNOWN)  # a blank stays where it is
         moved = embeddings - shifts[:, None] * self.attributes[attributes]
         return moved @ self.classes.T
+
+
+@dataclass
+class TieStar(Tie):
+    uses: ClassVar[frozenset[Input]] = frozenset()
+
+    def attributes_of(self, images: Pool | Queries) -> Tensor:
+        return nearest_prompts(images.embeddings, self.attributes)

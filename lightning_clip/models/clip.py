@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.config.run import ModelConfig, default_cache_dir
-from lightning_clip.guest import as_guest
-from lightning_clip.models.backbones.base import Backbone, load_backbone
+from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.models.base import ImageModule
+from lightning_clip.utils.guest import as_guest
 
 
 class ClipEncoder(ImageModule):

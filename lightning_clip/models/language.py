@@ -9,11 +9,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lightning_clip.console import progress
-from lightning_clip.errors import UserError
-from lightning_clip.guest import plain_float32
-from lightning_clip.models.checks import check_vocabulary
 from lightning_clip.models.pretrained import load_model, load_part, load_tokenizer
+from lightning_clip.models.weights import check_vocabulary
+from lightning_clip.utils.console import progress
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.guest import plain_float32
 
 
 class LanguageModel:

@@ -8,9 +8,8 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
-from lightning_clip.errors import UserError, some
-from lightning_clip.models.checks import require_words
-from lightning_clip.models.weights import GET_IT_AGAIN, building, fetch
+from lightning_clip.models.weights import GET_IT_AGAIN, building, fetch, require_words
+from lightning_clip.utils.errors import UserError, some
 
 
 def load_part(kind: Any, source: str, **options: Any) -> Any:

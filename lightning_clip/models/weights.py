@@ -1,4 +1,4 @@
-"""Getting model files: from the disk when they are there, so that a second run needs no network."""
+"""Getting a model's files, from the disk where they are there, and checking what they hold."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -6,19 +6,27 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from huggingface_hub import constants, get_session, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
+from PIL import Image
+from torch import Tensor
 
-from lightning_clip.digests import digest_file, digest_json
-from lightning_clip.errors import HOW_TO_GO_OFFLINE, UserError
-from lightning_clip.guest import plain_float32
+from lightning_clip.utils.digests import digest_file, digest_json
+from lightning_clip.utils.errors import HOW_TO_GO_OFFLINE, UserError
+from lightning_clip.utils.guest import plain_float32
 
 HUB_TIMEOUT_SECONDS = 10
 GET_IT_AGAIN = "Get the model's files again."
 CHECK_THE_NAME = f"Check the name. {HOW_TO_GO_OFFLINE}"
 
 T = TypeVar("T")
+
+# Embedding tables are padded, and tokenizers have spare tokens that their model never learnt.
+SPARE_TOKENS = 256
+MIN_SHARE_OF_TABLE = 0.9
+MIN_WORDS = 3  # one that was made up may count a space or two as words
 
 
 def fetch(source: str, load: Callable[..., T], part: str = "") -> T:
@@ -85,3 +93,34 @@ def building() -> Iterator[None]:
 def digest_weights(files: list[Path], cache_dir: Path) -> str:
     """Identifies weights by content, wherever they lie."""
     return digest_json(sorted(digest_file(file, cache_dir) for file in files))
+
+
+def require_words(tokenizer: Any) -> Any:
+    """Without its files, transformers makes up a tokenizer that has only special tokens."""
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < MIN_WORDS:
+        raise FileNotFoundError("it has no tokenizer files, which tokenizer.save_pretrained writes")
+    return tokenizer
+
+
+def check_vocabulary(source: str, tokens: int, table_rows: int) -> None:
+    """Refuse a tokenizer whose size is not that of the model's table of token embeddings."""
+    if not MIN_SHARE_OF_TABLE * table_rows - SPARE_TOKENS <= tokens <= table_rows + SPARE_TOKENS:
+        raise UserError(
+            f"{source}: the tokenizer has {tokens:,} tokens, and the model knows {table_rows:,}. "
+            "Use the tokenizer that the model was trained with."
+        )
+
+
+def check_pixels(
+    source: str, ours: Callable[[Image.Image], Tensor], theirs: Callable[[Image.Image], Tensor]
+) -> None:
+    """Both must make the same model input, of one size, from a wide and a tall picture."""
+    noise = np.random.default_rng(0).integers(0, 256, (48, 80, 3), dtype=np.uint8)
+    pictures = [Image.fromarray(noise), Image.fromarray(noise.swapaxes(0, 1))]
+    found, expected = ([side(picture) for picture in pictures] for side in (ours, theirs))
+    is_one_size = len({pixels.shape for pixels in found + expected}) == 1
+    if not (is_one_size and torch.allclose(torch.stack(found), torch.stack(expected), atol=0.03)):
+        raise UserError(
+            f"{source}: its image processor does more than resize to one size and normalise, or "
+            "does so in a way that lightning_clip lacks. Choose another model."
+        )

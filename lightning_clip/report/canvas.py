@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from lightning_clip.files import replacing
+from lightning_clip.utils.files import replacing
 
 WIDTH = 6.5  # inches: the text width of a one-column paper
 # These stay apart for colour-blind readers.

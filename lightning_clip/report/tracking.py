@@ -13,17 +13,23 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_clip.apart import run_apart
 from lightning_clip.config.run import Config
-from lightning_clip.console import log
-from lightning_clip.guest import is_guest
+from lightning_clip.embedding.embedded import Run
+from lightning_clip.metrics.accuracy import SUMMARY
+from lightning_clip.metrics.schema import Json, labels_used, pool_used
 from lightning_clip.report import wandb_run
-from lightning_clip.report.wandb_privacy import shareable_config
+from lightning_clip.report.results import RESULTS, write_results
+from lightning_clip.report.wandb_run import shareable_config
+from lightning_clip.utils.apart import run_apart
+from lightning_clip.utils.console import log
+from lightning_clip.utils.guest import is_guest
 
 CALLERS_RUN = ("WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_", "WANDB_LAUNCH")
 """How the variables start by which W&B would take our run for the caller's."""
 
 _STARTED_WITHIN_A_RUN = "WANDB_SERVICE" in os.environ  # later on, the service may be our own
+
+GROUPS_IN_SUMMARY = 32
 
 
 def check(config: Config) -> None:
@@ -113,3 +119,69 @@ def _callers_account() -> dict[str, str]:
     if run is None or not run.settings.api_key:
         return {}
     return {"WANDB_BASE_URL": run.settings.base_url, "WANDB_API_KEY": run.settings.api_key}
+
+
+def log_run(run: Run, metrics: Json) -> None:
+    """The figures, the config, the tables, and the result files as an artifact."""
+    with track(run.config) as tracker, TemporaryDirectory() as scratch:
+        if not tracker.run:
+            return
+        tracker.summary(_summary(metrics))
+        for name, table in _tables(metrics).items():
+            tracker.table(name, table)
+        folder = run.config.output_dir
+        if not run.config.wandb.images:
+            folder = Path(scratch)
+            write_results(run, metrics, folder, anonymous=True)
+        tracker.plot("report", folder / "report.html")
+        tracker.files("results", [folder / name for name in RESULTS])
+
+
+def _summary(metrics: Json) -> dict[str, float | None]:
+    values = {f"samples/{name}": count for name, count in metrics["samples"].items()}
+    if not metrics["samples"]["scored"]:
+        return values
+    results = dict(metrics["methods"])
+    results |= {f"fine_grained_prompts/{k}": v for k, v in metrics["fine_grained"].items()}
+    if prompt_sets := metrics["prompt_sets"]:
+        results |= {f"prompt_sets/{name}": v for name, v in prompt_sets["sets"].items()}
+        values["prompt_sets/spread"] = prompt_sets["spread"]["worst_group"]
+    for name, result in results.items():
+        values |= {f"{name}/{key}": value for key, value in _figures(result).items()}
+        if len(groups := result.get("groups", {})) <= GROUPS_IN_SUMMARY:
+            values |= {f"{name}/groups/{key}": group["accuracy"] for key, group in groups.items()}
+    return values
+
+
+def _tables(metrics: Json) -> dict[str, pd.DataFrame]:
+    if not metrics["samples"]["scored"]:
+        return {}
+    methods = [
+        {"method": name, "labels": labels_used(result), "pool": pool_used(result)}
+        | _figures(result)
+        for name, result in metrics["methods"].items()
+    ]
+    audit = [
+        {"columns": " x ".join(entry["columns"])} | row
+        for entry in metrics["audit"]
+        for row in _group_rows(entry)
+    ]
+    found = {"methods": methods, "groups": _group_rows(metrics), "audit": audit}
+    return {name: pd.DataFrame(rows) for name, rows in found.items() if rows}
+
+
+def _figures(result: Json) -> Json:
+    low, high = result["worst_group_interval"]
+    figures = {name: result[name] for name in (*SUMMARY, "gap")}
+    return figures | {"worst_group_low": low, "worst_group_high": high}
+
+
+def _group_rows(breakdown: Json) -> list[Json]:
+    return [
+        {"method": method, "group": name}
+        | {key: value for key, value in group.items() if key != "interval"}
+        | dict(zip(("low", "high"), group["interval"], strict=True))
+        for method, result in breakdown["methods"].items()
+        for name, group in result["groups"].items()
+        if group["count"]
+    ]

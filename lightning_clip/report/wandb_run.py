@@ -8,19 +8,39 @@ from pathlib import Path
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning_clip.config.outputs import WandbConfig
-from lightning_clip.console import log
-from lightning_clip.errors import UserError
-from lightning_clip.report.wandb_privacy import PRIVATE, import_wandb
+from lightning_clip.config.run import WandbConfig
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError
 
 if TYPE_CHECKING:
     import wandb
+
+from pathlib import PurePath
+from types import ModuleType
+from urllib.parse import urlsplit
+
+from lightning_clip.config.run import Config
+from lightning_clip.config.section import MODEL_SCHEME
 
 Entry = tuple[Literal["summary", "table", "plot", "files"], str, Any]
 """Its kind, name and content."""
 
 _UNREACHED: set[Path] = set()
 """Output folders for which the server failed, so that a sweep does not wait for it in every run."""
+
+PRIVATE: dict[str, Any] = {
+    "console": "off",
+    "disable_code": True,
+    "disable_git": True,
+    "host": "",
+    "sagemaker_disable": True,
+    "save_code": False,
+    "x_disable_machine_info": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
+"""Turns off all that W&B would gather by itself: output, code, git, packages and the machine."""
 
 
 @dataclass(frozen=True)
@@ -135,3 +155,31 @@ def _finish(run: "wandb.Run", exit_code: int) -> bool:
     if url:
         log.info("W&B: %s", url)
     return True
+
+
+def import_wandb() -> ModuleType:
+    """Silent, and without its error reports. A run with W&B disabled never pays for the import."""
+    os.environ.setdefault("WANDB_SILENT", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_DOCKER", "")  # or W&B asks Kubernetes for the pod's image
+    import wandb
+
+    return wandb
+
+
+def shareable_config(config: Config) -> dict[str, Any]:
+    """The config, with each path or URL cut to its last part: they hold user names and tokens."""
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cut(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [cut(item) for item in value]
+        if isinstance(value, str) and "://" in value:
+            return PurePath(urlsplit(value).path).name
+        if isinstance(value, str) and PurePath(MODEL_SCHEME.sub("", value)).is_absolute():
+            return PurePath(value).name
+        return value
+
+    values = config.model_dump(mode="json", exclude={"wandb", "cache_dir", "task"})
+    return cut(values) | {"task": config.task.model_dump(mode="json")}

@@ -18,7 +18,7 @@ from transformers import (
 )
 
 from lightning_clip.config.load import load_config, merge
-from lightning_clip.models.blip.captioner import BlipCaptioner
+from lightning_clip.models.blip import BlipCaptioner
 
 TOKENS = "[PAD] [UNK] [CLS] [SEP] [MASK] [DEC] a photo of this is called pet my ##s in red blue cat"
 CLIP = {

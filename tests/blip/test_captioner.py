@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import BertTokenizer, BlipForConditionalGeneration, BlipProcessor
 
 from lightning_clip.config.blip import BlipConfig
-from lightning_clip.errors import UserError
-from lightning_clip.models.blip.captioner import BlipCaptioner
-from lightning_clip.models.blip.files import BlipFiles
+from lightning_clip.models.blip import BlipCaptioner
+from lightning_clip.models.blip_files import BlipFiles
+from lightning_clip.utils.errors import UserError
 
 PREAMBLES = ["a photo", "this is my pet called a", "my pet", ""]
 

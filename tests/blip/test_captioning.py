@@ -16,18 +16,18 @@ import torch
 from torch.nn.functional import normalize
 
 from lightning_clip import pipeline
-from lightning_clip.captioning import auto
-from lightning_clip.classifier import Classifier
 from lightning_clip.config.load import dump_config, load_config
-from lightning_clip.config.method_settings import make_method
 from lightning_clip.config.run import Config
 from lightning_clip.config.task import Task
-from lightning_clip.devices.passes import Pass
-from lightning_clip.errors import UserError
-from lightning_clip.inference import classify_images
-from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.backbones.from_open_clip import OpenClipBackbone
-from lightning_clip.models.blip.captioner import BlipCaptioner
+from lightning_clip.embedding import preambles as auto
+from lightning_clip.embedding.passes import Pass
+from lightning_clip.methods.base import Prompts
+from lightning_clip.methods.registry import make_method
+from lightning_clip.models.blip import BlipCaptioner
+from lightning_clip.models.from_open_clip import OpenClipBackbone
+from lightning_clip.serving.classifier import Classifier
+from lightning_clip.serving.classify import classify_images
+from lightning_clip.utils.errors import UserError
 
 AUTO = {"preambles": "auto", "auto_sample": 8}
 
@@ -75,7 +75,7 @@ def test_only_missing_captions_are_made(configure, captioned, save_blip, tiny_bl
     ("asked", "dtype"), [("auto", torch.float32), ("bf16-true", torch.bfloat16)]
 )
 def test_blip_runs_in_bf16_only_on_request_and_so_do_reruns(configure, monkeypatch, asked, dtype):
-    monkeypatch.setattr("lightning_clip.devices.hardware._has_native_bf16", lambda _: True)
+    monkeypatch.setattr("lightning_clip.embedding.hardware._has_native_bf16", lambda _: True)
     monkeypatch.setattr(
         OpenClipBackbone, "tolerates_bf16", property(lambda _: True, lambda *_: None)
     )

@@ -3,10 +3,9 @@ import torch
 from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.config.task import Task
-from lightning_clip.errors import UserError
-from lightning_clip.methods.base import UNKNOWN, Pool, Queries
+from lightning_clip.methods.base import UNKNOWN, Pool, Prompts, Queries
 from lightning_clip.methods.blip_clip import BlipClipCaption, BlipClipImage
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.utils.errors import UserError
 
 AXES = torch.eye(8)
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from lightning_clip.captioning.auto import candidates
-from lightning_clip.captioning.trimming import Trimmer
 from lightning_clip.config.load import load_config
 from lightning_clip.config.task import Task
+from lightning_clip.embedding.captions import Trimmer
+from lightning_clip.embedding.preambles import candidates
 
 BIRDS = Task(
     classes=["landbird", "waterbird"],

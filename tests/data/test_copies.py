@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from lightning_clip.data.copies import search
-from lightning_clip.data.copies.search import picture_names
+from lightning_clip.data import copies as search
+from lightning_clip.data.copies import picture_names
 
 
 def scene(seed, size=(160, 120)):

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_clip.data.known import DATASETS
 from lightning_clip.data.remote import downloads
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 METADATA = """img_id,img_filename,y,split,place,place_filename
 1,001.Gull/a.jpg,1,0,1,/o/ocean/1.jpg

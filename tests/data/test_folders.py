@@ -6,9 +6,8 @@ from unicodedata import normalize
 import pytest
 from PIL import Image
 
-from lightning_clip.data.layouts import read_listing
-from lightning_clip.data.unlabelled import load_unlabelled
-from lightning_clip.errors import UserError
+from lightning_clip.data.layouts import load_unlabelled, read_listing
+from lightning_clip.utils.errors import UserError
 
 
 def test_split_and_class_folders(root, touch, load, named, notes):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lightning_clip.data.images import UnreadableImageError, decode
+from lightning_clip.data.decoding import UnreadableImageError, decode
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 30, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0]
@@ -146,7 +146,7 @@ def test_grey_where_white_is_zero():
 
 
 def test_importing_leaves_pillows_warning_on():
-    spec = find_spec("lightning_clip.data.images")
+    spec = find_spec("lightning_clip.data.decoding")
     with warnings.catch_warnings():
         warnings.resetwarnings()
         spec.loader.exec_module(module_from_spec(spec))
@@ -170,7 +170,7 @@ def test_unreadable_images_give_their_reason(data, reason):
 
 
 def test_a_huge_image_is_shrunk_before_the_next_is_decoded(monkeypatch):
-    monkeypatch.setattr("lightning_clip.data.images.HUGE_PIXELS", 100)
+    monkeypatch.setattr("lightning_clip.data.decoding.HUGE_PIXELS", 100)
     events = []
 
     def shrink(image):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from lightning_clip.config.method_settings import checked_settings
 from lightning_clip.data.known import DATASETS
-from lightning_clip.errors import UserError
+from lightning_clip.methods.registry import checked_settings
+from lightning_clip.utils.errors import UserError
 
 REAL = Path(os.environ.get("LIGHTNING_CLIP_TEST_DATA", ""))
 needs_real_files = pytest.mark.skipif(Path() == REAL, reason="LIGHTNING_CLIP_TEST_DATA is not set")

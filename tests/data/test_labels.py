@@ -1,14 +1,12 @@
 import pandas as pd
 import pytest
 
-from lightning_clip.analysis.coverage.terms import task_terms
-from lightning_clip.config.analysis import CoverageConfig
-from lightning_clip.config.task import Task
-from lightning_clip.config.words import as_words
-from lightning_clip.data.arrays import dataset_of
+from lightning_clip.config.studies import CoverageConfig
+from lightning_clip.config.task import Task, as_words
 from lightning_clip.data.labels import is_blank
-from lightning_clip.data.load import load_listing
-from lightning_clip.errors import UserError
+from lightning_clip.data.load import dataset_of, load_listing
+from lightning_clip.studies.coverage.measures import task_terms
+from lightning_clip.utils.errors import UserError
 
 
 @pytest.fixture

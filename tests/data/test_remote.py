@@ -4,7 +4,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 PETS = {"classes": ["cat", "dog"]}
 EXPECTED = {"a": ("cat", None, "test"), "b": ("dog", None, "test")}

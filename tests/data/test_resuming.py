@@ -10,7 +10,7 @@ import pytest
 from fsspec.spec import AbstractBufferedFile
 
 from lightning_clip.data.remote.transfer import fetch
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 OLD, NEW = (random.Random(seed).randbytes(1000) for seed in (0, 1))
 
@@ -89,7 +89,7 @@ def store(source, monkeypatch):
         def _open(self, path, mode, **_):
             return File(self, path, mode, cache_type="none")
 
-    monkeypatch.setattr("lightning_clip.data.remote.partial.BLOCK_BYTES", 100)
+    monkeypatch.setattr("lightning_clip.data.remote.transfer.BLOCK_BYTES", 100)
     fsspec.register_implementation("flaky", Store, clobber=True)
     return "flaky://bucket/file"
 

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
+from lightning_clip.data.layouts import load_unlabelled
 from lightning_clip.data.load import load_listing
-from lightning_clip.data.shards.export import export
-from lightning_clip.data.unlabelled import load_unlabelled
-from lightning_clip.errors import UserError
+from lightning_clip.data.shards.write import export
+from lightning_clip.utils.errors import UserError
 
 PETS = {"classes": ["cat", "dog"]}
 

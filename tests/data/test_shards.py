@@ -8,9 +8,8 @@ import pytest
 import webdataset
 
 from lightning_clip.data.shards import write
-from lightning_clip.data.shards.addresses import addresses, read_image
-from lightning_clip.data.shards.index import index_shard
-from lightning_clip.errors import UserError
+from lightning_clip.data.shards.index import addresses, index_shard, read_image
+from lightning_clip.utils.errors import UserError
 
 MEMBERS = [(f"{i}.{kind}", f"{i}".encode() * 300) for i in range(4) for kind in ("jpg", "cls")]
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from lightning_clip.data.splits import draw_splits
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 SIZES = {("cat", "in"): 100, ("cat", "out"): 10, ("dog", "in"): 2, ("dog", "out"): 1}
 ROWS = [f"{y}{a}{i}.jpg,{y},{a}" for (y, a), size in SIZES.items() for i in range(size)]

@@ -11,7 +11,7 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 PETS = {"classes": ["cat", "dog"]}
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_clip.data import tables
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 CLEAN = "file,label,attribute,split\nsub/é.jpg,Bär,1e3,train\nb.jpg,dog,007,test\nc.jpg,,1e3,val\n"
 EXPECTED = {

@@ -18,9 +18,9 @@ import yaml
 from PIL import Image
 from safetensors.torch import save_file
 
-from lightning_clip.cli import main
-from lightning_clip.console import log
+from lightning_clip.cli.main import main
 from lightning_clip.models.clip import ClipEncoder
+from lightning_clip.utils.console import log
 
 TINY = {
     "embed_dim": 16,

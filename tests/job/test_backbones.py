@@ -23,16 +23,16 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 import lightning_clip
-from lightning_clip.cache import Cache
 from lightning_clip.config.run import ModelConfig
 from lightning_clip.config.task import Task
-from lightning_clip.digests import digest
-from lightning_clip.errors import UserError
-from lightning_clip.methods.prompts import Prompts
-from lightning_clip.models.backbones.base import load_backbone
+from lightning_clip.embedding.texts import TextEmbedder, check_prompts
+from lightning_clip.methods.base import Prompts
+from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.models.language import LanguageModel
-from lightning_clip.models.text import TextEmbedder, check_prompts
+from lightning_clip.utils.cache import Cache
+from lightning_clip.utils.digests import digest
+from lightning_clip.utils.errors import UserError
 
 TEXTS = ["a photo of a cat", "dog", "a photo of a dog , a dog"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "photo", "of", "cat", "dog", ","]

@@ -9,11 +9,10 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from lightning_clip.cache import Cache, read_entry, write_entry
 from lightning_clip.data.demo import draw_demo
-from lightning_clip.data.shards.addresses import addresses, read_image
-from lightning_clip.data.shards.index import index_shard
-from lightning_clip.digests import digest_file
+from lightning_clip.data.shards.index import addresses, index_shard, read_image
+from lightning_clip.utils.cache import Cache, read_entry, write_entry
+from lightning_clip.utils.digests import digest_file
 
 CACHE = Path("cache")
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import lightning_clip
 from lightning_clip import ClipEncoder, UserError
-from lightning_clip.config.methods import CATALOG
+from lightning_clip.methods.registry import CATALOG
 
 STANDALONE = [name for name in CATALOG if name != "tie" and not name.startswith("blip")]
 

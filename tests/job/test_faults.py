@@ -16,8 +16,8 @@ import torch
 
 import lightning_clip
 from lightning_clip.data import datamodule
-from lightning_clip.errors import UserError
 from lightning_clip.models.clip import ClipEncoder
+from lightning_clip.utils.errors import UserError
 
 PREDICT = ("predict", "--config", "pets.yaml")
 

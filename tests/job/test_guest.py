@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import lightning_clip
-from lightning_clip.guest import as_guest
 from lightning_clip.models.clip import ClipEncoder
+from lightning_clip.utils.guest import as_guest
 
 SNAPSHOTS = """
 import atexit, builtins, gc, logging, multiprocessing, os, random, signal, sys, threading, warnings
@@ -22,7 +22,7 @@ import matplotlib, numpy as np, torch, tqdm
 unused = random.getstate()
 from lightning_clip import Classifier, ClipEncoder, UserError
 from lightning_clip import classify, classify_embeddings, embed, fit, predict
-from lightning_clip.guest import as_guest
+from lightning_clip.utils.guest import as_guest
 
 assert random.getstate() == unused, "the first use of a call drew a random number"
 logging.basicConfig(level=logging.INFO)  # which turns the progress bars on

@@ -5,7 +5,7 @@ import torch
 
 from lightning_clip import UserError
 from lightning_clip.config.run import TrainerConfig
-from lightning_clip.devices import hardware
+from lightning_clip.embedding import hardware
 
 
 def old_driver():

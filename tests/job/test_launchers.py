@@ -9,10 +9,10 @@ import torch
 from lightning_clip import UserError
 from lightning_clip.config.run import Config
 from lightning_clip.data.datamodule import ShardDataModule
-from lightning_clip.devices import hardware
-from lightning_clip.devices.launchers import own_cores
-from lightning_clip.devices.ranks import Ranks
-from lightning_clip.guest import as_guest
+from lightning_clip.embedding import hardware
+from lightning_clip.embedding.launchers import own_cores
+from lightning_clip.embedding.ranks import Ranks
+from lightning_clip.utils.guest import as_guest
 
 SALLOC = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 16, "SLURM_NNODES": 2, "SLURM_CPUS_ON_NODE": 96}
 SBATCH = SALLOC | {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODEID": 0}

@@ -16,7 +16,7 @@ import yaml
 import lightning_clip
 from lightning_clip import UserError
 from lightning_clip.config.load import load_config
-from lightning_clip.outputs import FILES, check_output, saving
+from lightning_clip.report.folder import FILES, check_output, saving
 
 PREDICT = ("predict", "--config", "pets.yaml")
 RESULTS = ["results", "classifiers/balanced"]

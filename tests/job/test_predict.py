@@ -13,9 +13,9 @@ from PIL import Image
 from sklearn.metrics import accuracy_score
 
 import lightning_clip
-from lightning_clip.config.methods import CATALOG
-from lightning_clip.devices import hardware
-from lightning_clip.models.backbones.base import load_backbone
+from lightning_clip.embedding import hardware
+from lightning_clip.methods.registry import CATALOG
+from lightning_clip.models.backbone import load_backbone
 
 WITHOUT_CAPTIONS = [name for name in CATALOG if not name.startswith("blip")]
 

@@ -122,7 +122,9 @@ class Failing(ClipEncoder):
 def test_a_fault_on_one_rank_ends_the_job_with_its_message(cli, pets, monkeypatch):
     Path("failing.py").write_text(FAILING_RANK)
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr("lightning_clip.encoding.ClipEncoder", import_module("failing").Failing)
+    monkeypatch.setattr(
+        "lightning_clip.embedding.images.ClipEncoder", import_module("failing").Failing
+    )
     assert cli(*PREDICT, "--trainer.devices", 2).error == "error: planted fault"
     assert not Path("many/metrics.json").exists()
 
@@ -132,7 +134,7 @@ import multiprocessing, sys
 
 sys.modules["triton"] = None
 if __name__ == "__main__":
-    from lightning_clip import cli
+    from lightning_clip.cli import main as cli
 
     multiprocessing.set_start_method("spawn")
     cli.main()

@@ -23,10 +23,10 @@ def test_our_warnings_are_one_line_each_and_those_of_libraries_are_not_shown(cli
         for _ in range(2):
             triton_backend.passes_self_check.__wrapped__(plan, torch.device("cuda"))
         warnings.warn("a library names its caller, which is our module", stacklevel=2)
-        exec("np.ones(1) / 0", {"__name__": "lightning_clip.metrics", "np": np})
+        exec("np.ones(1) / 0", {"__name__": "lightning_clip.metrics.accuracy", "np": np})
 
     monkeypatch.setattr(triton_backend, "_compare_with_torch", broken)
-    monkeypatch.setattr("lightning_clip.commands.cache.run", run)
+    monkeypatch.setattr("lightning_clip.cli.commands.run_cache", run)
     (line,) = cli("cache").err.splitlines()
     assert line.startswith("The Triton kernel fused failed its self-check")
     assert line.endswith("its scores are off")
@@ -45,7 +45,8 @@ def test_ctrl_c_in_a_trainer_exits_with_130(cli, pets, monkeypatch, module):
 PROGRAM = """
 import atexit, signal, sys, time
 from pathlib import Path
-from lightning_clip import __main__, cli
+from lightning_clip import __main__
+from lightning_clip.cli import main as cli
 
 def press():
     signal.raise_signal(signal.SIGINT)

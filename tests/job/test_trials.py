@@ -15,9 +15,10 @@ pytestmark = pytest.mark.skipif(
 # The job says when its imports are done, so that a random moment falls within its own work.
 JOB = """
 import time
-import lightning_clip.commands.predict
-from lightning_clip import ClipEncoder, cli
-from lightning_clip.devices import writer
+import lightning_clip.pipeline
+from lightning_clip import ClipEncoder
+from lightning_clip.cli import main as cli
+from lightning_clip.embedding import passes as writer
 
 def slowly(self, pixels):
     time.sleep(0.04)

@@ -11,8 +11,8 @@ from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Queries
+from lightning_clip.utils.errors import UserError
 
 
 def test_group_prompts_take_each_class_s_best_group(world):

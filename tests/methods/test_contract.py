@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lightning_clip.config.method_settings import checked_settings, make_method
-from lightning_clip.config.methods import CATALOG
-from lightning_clip.errors import UserError
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.parts.storage import put_together, take_apart
+from lightning_clip.methods.registry import CATALOG, checked_settings, make_method
+from lightning_clip.methods.storage import put_together, take_apart
+from lightning_clip.utils.errors import UserError
 
 NAMES = [name for name in CATALOG if not name.startswith("blip")]
 OURS = ["balanced", "balanced_star", "label_free", "auto"]

@@ -9,10 +9,10 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from lightning_clip.config.load import load_config
-from lightning_clip.errors import UserError
 from lightning_clip.methods.base import Queries
-from lightning_clip.methods.parts.herding import herd, herd_from
-from lightning_clip.methods.parts.storage import put_together, take_apart
+from lightning_clip.methods.parts.references import herd, herd_from
+from lightning_clip.methods.storage import put_together, take_apart
+from lightning_clip.utils.errors import UserError
 
 
 def log_map(mean, z):
@@ -228,7 +228,7 @@ def test_dat_star_can_keep_some_of_the_wordings(make_world):
 @pytest.mark.parametrize(("herdings", "note"), [(1, "leaves out"), (2, "guesses")])
 def test_a_group_with_under_two_images_is_named(make_world, monkeypatch, herdings, note):
     warnings = []
-    monkeypatch.setattr("lightning_clip.console.log.warning", warnings.append)
+    monkeypatch.setattr("lightning_clip.utils.console.log.warning", warnings.append)
     make_world([[30, 1], [30, 30]]).fit("dat", herdings=herdings)
     assert len(warnings) == 1
     assert "c0/a1" in warnings[0]

@@ -7,8 +7,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from lightning_clip.config.methods import CATALOG
 from lightning_clip.methods.base import Queries
+from lightning_clip.methods.registry import CATALOG
 
 NAMES = [name for name in CATALOG if not name.startswith("blip")]
 SETTINGS = {
@@ -35,10 +35,10 @@ def shrink(monkeypatch):
     """Limits on which a small pool counts as large."""
 
     def apply(block, sample=None):
-        limits = {"parts.blocks.BLOCK": block, "label_free.BLOCK": block}
-        limits["linear_probe.MAX_LOGITS"] = block
+        limits = {"parts.rows.BLOCK": block, "label_free.BLOCK": block}
+        limits["probes.MAX_LOGITS"] = block
         if sample:
-            limits |= {"parts.discriminant.HELD_OUT": sample, "dfr.SAMPLE": sample}
+            limits |= {"parts.discriminant.HELD_OUT": sample, "probes.SAMPLE": sample}
         for name, value in limits.items():
             monkeypatch.setattr(f"lightning_clip.methods.{name}", value)
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from lightning_clip.methods.balanced import Balanced
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.parts.storage import take_apart
+from lightning_clip.methods.storage import take_apart
 
 THREE_BY_THREE = [[150, 12, 12], [12, 150, 12], [12, 12, 150]]
 

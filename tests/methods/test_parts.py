@@ -10,10 +10,9 @@ from torch.testing import assert_close
 
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.parts.attributes import with_attributes
-from lightning_clip.methods.parts.calibration import blend, equalising_offsets
-from lightning_clip.methods.parts.discriminant import GroupDiscriminant
+from lightning_clip.methods.parts.discriminant import GroupDiscriminant, blend, equalising_offsets
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
-from lightning_clip.methods.parts.sampling import even_rows, stratified_folds
+from lightning_clip.methods.parts.rows import even_rows, stratified_folds
 
 
 def seeded(seed=0):

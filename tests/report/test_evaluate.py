@@ -7,11 +7,11 @@ import pytest
 import torch
 from sklearn import metrics as sk
 
-from lightning_clip.analysis.audit import check_audit
-from lightning_clip.analysis.evaluate import evaluate
-from lightning_clip.analysis.groups import Groups
 from lightning_clip.config.task import Task
-from lightning_clip.errors import UserError
+from lightning_clip.metrics.audit import check_audit
+from lightning_clip.metrics.breakdown import Groups
+from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.utils.errors import UserError
 
 
 def answers(run, method="zero_shot"):

@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lightning_clip.analysis.evaluate import evaluate
-from lightning_clip.encoded import Captions
-from lightning_clip.report.predict import predictions
-from lightning_clip.report.predict.files import write_results
-from lightning_clip.report.predict.terminal import print_results
+from lightning_clip.embedding.embedded import Captions
+from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.report import results as predictions
+from lightning_clip.report.results import write_results
+from lightning_clip.report.terminal import print_results
 
 SHAPES = {
     "plain": {},

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_clip.analysis.evaluate import evaluate
-from lightning_clip.encoded import Captions
-from lightning_clip.report.predict import thumbnails
-from lightning_clip.report.predict.examples import Examples
-from lightning_clip.report.predict.files import write_results
-from lightning_clip.report.predict.page import render
+from lightning_clip.embedding.embedded import Captions
+from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.report import gallery as thumbnails
+from lightning_clip.report.gallery import Examples
+from lightning_clip.report.page import render
+from lightning_clip.report.results import write_results
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
 MARKUP = '"><marquee>{{7*7}}'

@@ -8,14 +8,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from lightning_clip.analysis.evaluate import evaluate
 from lightning_clip.config.run import Config
-from lightning_clip.errors import UserError
-from lightning_clip.guest import as_guest
+from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.report import tracking
-from lightning_clip.report.predict.files import write_results
-from lightning_clip.report.predict.tracking import log_run
-from lightning_clip.report.wandb_privacy import import_wandb, shareable_config
+from lightning_clip.report.results import write_results
+from lightning_clip.report.tracking import log_run
+from lightning_clip.report.wandb_run import import_wandb, shareable_config
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.guest import as_guest
 
 
 @pytest.fixture(autouse=True)

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_clip.config.data import DataConfig
-from lightning_clip.console import log
-from lightning_clip.data.found_tables import default_table
+from lightning_clip.config.run import DataConfig
+from lightning_clip.data.dataset import ROLES, Listing
+from lightning_clip.data.folders import default_table
 from lightning_clip.data.known import cats, celeba, covid, fmow, waterbirds
 from lightning_clip.data.known.base import KnownDataset
-from lightning_clip.data.listing import ROLES, Listing
 from lightning_clip.data.tables import mentions_column, need_column
-from lightning_clip.errors import UserError
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError
 
 DATASETS = {
     "waterbirds": waterbirds.WATERBIRDS,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_clip.data.dataset import Listing
 from lightning_clip.data.labels import plain
-from lightning_clip.data.listing import Listing
 from lightning_clip.data.tables import mentions_column, need_column
-from lightning_clip.errors import UserError, some
+from lightning_clip.utils.errors import UserError, some
 
 SPLIT_CODES = {"0": "train", "1": "val", "2": "test"}
 BINARY = {"0": 0, "1": 1, "": -1}

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_clip.data.contents import contents_of
+from lightning_clip.data.dataset import Listing, under
+from lightning_clip.data.folders import contents_of
 from lightning_clip.data.known.base import KnownDataset, columns_of
-from lightning_clip.data.listing import Listing, under
 from lightning_clip.data.tables import read_table
 
 SMALL = {

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from lightning_clip.data.dataset import Listing, under
 from lightning_clip.data.known.base import (
     RESTORE,
     SPLIT_CODES,
@@ -12,8 +13,7 @@ from lightning_clip.data.known.base import (
     decode,
     read_large,
 )
-from lightning_clip.data.listing import Listing, under
-from lightning_clip.errors import UserError, some
+from lightning_clip.utils.errors import UserError, some
 
 URL = (
     "https://worksheets.codalab.org/rest/bundles/0xfe55077f5cd541f985ebf9ec50473293/contents/blob/"

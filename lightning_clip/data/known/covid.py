@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_clip.data.dataset import Listing, own_name, under, with_keys
 from lightning_clip.data.known.base import KnownDataset, columns_of
-from lightning_clip.data.listing import Listing, own_name, under, with_keys
 from lightning_clip.data.tables import read_table
 
 FRONTAL_VIEWS = ("AP", "AP Erect", "PA", "AP Supine")

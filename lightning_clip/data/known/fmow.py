@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from lightning_clip.data.dataset import Listing, under
 from lightning_clip.data.known.base import RESTORE, KnownDataset, read_large
-from lightning_clip.data.listing import Listing, under
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
 
 URL = (
     "https://worksheets.codalab.org/rest/bundles/0xaec91eb7c9d548ebb15e1b5e60f966ab/contents/blob/"

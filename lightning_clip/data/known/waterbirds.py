@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from lightning_clip.data.dataset import Listing, own_name, under, with_keys
 from lightning_clip.data.known.base import BINARY, SPLIT_CODES, KnownDataset, columns_of, decode
-from lightning_clip.data.listing import Listing, own_name, under, with_keys
 from lightning_clip.data.tables import read_table
 
 URL = "https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz"

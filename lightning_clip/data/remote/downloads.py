@@ -8,16 +8,16 @@ import zlib
 from lzma import LZMAError
 from pathlib import Path
 
-from lightning_clip.cache_layout import part_folder
-from lightning_clip.console import log, progress
+from lightning_clip.data.dataset import name_rows
 from lightning_clip.data.folders import is_file
 from lightning_clip.data.known import DATASETS, waterbirds
 from lightning_clip.data.known.base import KnownDataset
-from lightning_clip.data.listing import name_rows
+from lightning_clip.data.locations import public
 from lightning_clip.data.remote.transfer import DISK_FAULTS, DiskError, fetch
-from lightning_clip.data.remote.urls import public
-from lightning_clip.digests import digest_json, seal_folder
-from lightning_clip.errors import UserError
+from lightning_clip.utils.console import log, progress
+from lightning_clip.utils.digests import digest_json, seal_folder
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.versions import part_folder
 
 SECOND_SOURCES = {waterbirds.URL: waterbirds.SECOND_URL}
 

@@ -9,9 +9,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from lightning_clip.cache_layout import part_folder
-from lightning_clip.console import log
-from lightning_clip.data.locations import expand_braces, is_pattern, is_shard, natural_order
+from lightning_clip.data.locations import (
+    expand_braces,
+    is_http,
+    is_pattern,
+    is_shard,
+    natural_order,
+    public,
+    split_url,
+)
 from lightning_clip.data.remote.transfer import (
     RefusedError,
     UnreachableError,
@@ -20,9 +26,9 @@ from lightning_clip.data.remote.transfer import (
     matches,
     version,
 )
-from lightning_clip.data.remote.urls import is_http, public, split_url
 from lightning_clip.data.shards import sidecars
-from lightning_clip.digests import (
+from lightning_clip.utils.console import log
+from lightning_clip.utils.digests import (
     digest_file,
     digest_json,
     note_beside,
@@ -30,7 +36,8 @@ from lightning_clip.digests import (
     source_lock,
     write_note,
 )
-from lightning_clip.errors import UserError
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.versions import part_folder
 
 
 class Mirror:

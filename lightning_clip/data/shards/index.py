@@ -1,4 +1,4 @@
-"""Reading WebDataset shards, with the checks for damage that `webdataset` leaves out.
+"""Where each image lies in a shard, with the checks for damage that `webdataset` leaves out.
 
 A shard is walked once, to check it and to note each image's byte range and hash. After that any
 rank reads just its own images, so one huge shard splits and resumes as well as many small ones.
@@ -11,18 +11,18 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
 
-from lightning_clip.cache import read_entry, write_entry
-from lightning_clip.cache_layout import part_folder
-from lightning_clip.console import log
-from lightning_clip.data.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
-from lightning_clip.digests import digest, is_intact, seal, stamp
-from lightning_clip.errors import UserError, some
-from lightning_clip.files import replacing
+from lightning_clip.data.decoding import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
+from lightning_clip.utils.cache import read_entry, write_entry
+from lightning_clip.utils.console import log
+from lightning_clip.utils.digests import digest, is_intact, seal, stamp
+from lightning_clip.utils.errors import UserError, some
+from lightning_clip.utils.files import replacing
+from lightning_clip.utils.versions import part_folder
 
 TEXT_MEMBERS = ("cls", "txt", "json")
 MAX_TEXT_BYTES = 16 * 2**20
@@ -137,3 +137,37 @@ def check_end(file: IO[bytes], offset: int) -> None:
         if tail.strip(b"\0"):
             raise tarfile.ReadError(f"a corrupt header or a second archive follows byte {offset}")
         tail = file.read(2**20)
+
+
+class Address(NamedTuple):
+    """Where an image lies, tar header included, and its hash."""
+
+    shard: str
+    start: int
+    end: int
+    digest: str
+
+
+ADDRESS_COLUMNS = [f"_{name}" for name in Address._fields]
+
+
+def addresses(rows: pd.DataFrame) -> list[Address]:
+    return list(map(Address._make, zip(*(rows[c].tolist() for c in ADDRESS_COLUMNS), strict=True)))
+
+
+def read_image(address: Address) -> bytes:
+    from webdataset.tariterators import tar_file_iterator  # imports torch
+
+    with Path(address.shard).open("rb") as shard:
+        shard.seek(address.start)
+        piece = io.BytesIO(shard.read(address.end - address.start))
+    try:
+        for member in tar_file_iterator(piece, skip_meta=None):
+            if digest(member["data"]) == address.digest:
+                return member["data"]
+    except tarfile.TarError:
+        pass
+    raise UserError(
+        f"{address.shard}: the shard changed while in use. Run the command again, and if this "
+        "recurs, first `python -m lightning_clip cache --clear shards indexes`."
+    )

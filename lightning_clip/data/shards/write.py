@@ -1,14 +1,33 @@
-"""Writing image files into WebDataset shards, byte for byte."""
+"""Writing images into shards, byte for byte: the cache's own, and those that `pack` exports."""
 
+import json
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
+from uuid import uuid4
 
-from lightning_clip.data.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, UnreadableImageError
-from lightning_clip.data.shards.index import ANY_IMAGE
-from lightning_clip.files import replacing
+import pandas as pd
+from tqdm import tqdm
+
+from lightning_clip.config.run import DataConfig
+from lightning_clip.data.dataset import ROLES, Listing
+from lightning_clip.data.decoding import (
+    HOW_TO_SKIP,
+    IMAGE_SUFFIXES,
+    MAX_IMAGE_BYTES,
+    UnreadableImageError,
+    name_unreadable,
+)
+from lightning_clip.data.shards.index import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
+from lightning_clip.data.shards.sidecars import PACK_FILE, PACK_VERSION, Pack
+from lightning_clip.utils.console import log, progress
+from lightning_clip.utils.digests import SEAL, digest_json, is_intact, seal, stamp
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.files import building, replacing
+from lightning_clip.utils.versions import part_folder
 
 SHARD_SAMPLES = 5000
 SHARD_BYTES = 512 * 2**20
@@ -47,3 +66,119 @@ def write_shards(samples: Iterable[Sample], paths: Iterator[Path]) -> dict[Path,
                 if counts[path] >= SHARD_SAMPLES or file.tell() >= SHARD_BYTES:
                     break
     return counts
+
+
+def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.DataFrame:
+    """The table with each image's address, after packing the files that are new or changed.
+
+    `source` names the dataset, whose shards share a folder. `_fault` is the reason why a file could
+    not be packed, and is empty for the others.
+    """
+    table = table.assign(_fault="")
+    if "_path" not in table:
+        return table
+    loose = table["_path"].dropna()
+    folder = part_folder(cache_dir, "shards") / digest_json(source)
+    keys = pd.Series([_key(Path(path)) for path in loose], loose.index, dtype=str)
+    packed = _addresses_in(sorted(folder.glob("*.tar")), cache_dir)
+    if len(new := keys[~keys.isin(packed.index)]):
+        shards, faults = _pack(loose[new.index], new, folder)
+        table.loc[list(faults), "_fault"] = list(faults.values())
+        packed = pd.concat([packed, _addresses_in(shards, cache_dir)])
+    found = packed[~packed.index.duplicated()].reindex(keys).set_axis(loose.index)
+    located = found.combine_first(table[table.columns.intersection(ADDRESS_COLUMNS)])
+    located = located.fillna({"_shard": "", "_digest": "", "_start": 0, "_end": 0})
+    return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
+
+
+def _key(path: Path) -> str:
+    with suppress(OSError):
+        return stamp(path)
+    return ""  # never packed; reading the file gives the reason
+
+
+def _pack(paths: pd.Series, keys: pd.Series, folder: Path) -> tuple[list[Path], dict[Any, str]]:
+    """The new shards, and for each row that could not be read, the reason."""
+    faults: dict[Any, str] = {}
+
+    def samples() -> Iterator[Sample]:
+        rows = zip(paths.index, paths, keys, strict=True)
+        for row, path, key in progress("Packing", len(paths), iterable=rows, delay=1):
+            try:
+                yield {"__key__": key, **image_member(Path(path))}
+            except UnreadableImageError as error:
+                faults[row] = str(error)
+
+    names = iter(lambda: folder / f"{uuid4().hex}.tar", None)
+    if written := write_shards(samples(), names):
+        megabytes = sum(path.stat().st_size for path in written) / 1e6
+        log.info(f"Copied {sum(written.values()):,} images ({megabytes:,.1f} MB) into {folder}")
+    return list(written), faults
+
+
+def _addresses_in(shards: list[Path], cache_dir: Path) -> pd.DataFrame:
+    """Addresses by key. A damaged shard is removed, to be rebuilt."""
+    indexes = [INDEX.empty_table().to_pandas().assign(_shard="")]
+    for shard in shards:
+        if not shard.with_suffix(SEAL).exists():  # it is new, or the run that packed it was killed
+            seal(shard, cache_dir)
+        try:
+            if not is_intact(shard, cache_dir):
+                raise UserError(f"{shard} has changed.")
+            indexes.append(index_shard(shard, cache_dir))
+        except UserError:
+            log.warning("%s: this cached shard is damaged, so its images are packed again.", shard)
+            shard.unlink()
+    return pd.concat(indexes).set_index("key")[ADDRESS_COLUMNS]
+
+
+def export(listing: Listing, output: Path, data: DataConfig) -> dict[str, int]:
+    """Make the folder `output`, whole or not at all. Returns the images in each shard."""
+    if "_path" not in listing.table:
+        raise UserError(f"{listing.source} is in shards already. Use it as data.root.")
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise UserError(f"{output} exists and is not empty. Remove it, or choose another --output.")
+    with building(output.resolve()) as staged:
+        counts, faults = _write_splits(listing, staged)
+        if faults and not (data.skip_unreadable and counts):
+            raise UserError(f"{name_unreadable(faults)} {HOW_TO_SKIP}")
+        if faults:
+            log.warning("%s They are left out.", name_unreadable(faults))
+        pack = Pack(
+            version=PACK_VERSION,
+            classes=listing.classes,
+            attributes=listing.attributes,
+            columns={role: getattr(data, f"{role}_column") for role in ROLES},
+            shards=counts,
+        )
+        (staged / PACK_FILE).write_text(pack.model_dump_json(indent=1), "utf-8")
+        if output.exists():
+            output.rmdir()
+    return counts
+
+
+def _write_splits(listing: Listing, folder: Path) -> tuple[dict[str, int], dict[str, str]]:
+    counts: dict[Path, int] = {}
+    faults: dict[str, str] = {}
+    with progress("Packing", len(listing.table), delay=1) as bar:
+        for split, rows in listing.table.groupby("split"):
+            names = (folder / f"{split}/{number:06d}.tar" for number in count())
+            counts |= write_shards(_samples(rows, listing.classes, faults, bar), names)
+    return {path.relative_to(folder).as_posix(): n for path, n in counts.items()}, faults
+
+
+def _samples(
+    rows: pd.DataFrame, classes: list[str], faults: dict[str, str], bar: tqdm
+) -> Iterator[Sample]:
+    """Keys are row numbers, since webdataset ends a key at its first dot."""
+    indices = {name: {"cls": str(index).encode()} for index, name in enumerate(classes)}
+    fields = rows.drop(columns="_path").fillna("").to_dict("records")
+    for number, path, row in zip(rows.index, rows["_path"], fields, strict=True):
+        bar.update()
+        try:
+            image = image_member(Path(path))
+        except UnreadableImageError as error:
+            faults[row["key"]] = str(error)
+        else:
+            labels = {"json": json.dumps(row).encode(), **indices.get(row["label"], {})}
+            yield {"__key__": f"{number:09d}", **image, **labels}

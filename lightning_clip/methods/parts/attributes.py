@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from lightning_clip.methods.base import UNKNOWN, Pool
-from lightning_clip.methods.parts.blocks import blocks
-from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
-from lightning_clip.methods.parts.sampling import SAMPLE, random_rows
-from lightning_clip.methods.parts.subspaces import span_of_differences
-from lightning_clip.methods.prompts import Prompts
+from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
+from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant, span_of_differences
+from lightning_clip.methods.parts.rows import SAMPLE, blocks, random_rows
 
 ROUNDS = 3
 SHRINKAGE = 8

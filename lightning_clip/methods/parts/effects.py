@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_clip.methods.parts.blocks import blocks
+from lightning_clip.methods.parts.rows import blocks
 
 SOFT_RIDGE = 2  # pulls a name that few images are guessed to have towards the centre
+
+MIN_LENGTH = 1e-4  # a shorter remainder is rounding, not a direction
 
 
 @dataclass(frozen=True)
@@ -110,3 +112,23 @@ def linear_discriminant(
     covariance.diagonal().add_(floor)
     weight = torch.cholesky_solve(means.T, torch.linalg.cholesky(covariance)).contiguous()
     return weight, -(means.T * weight).sum(0) / 2
+
+
+def orthonormal(vectors: Tensor) -> Tensor:
+    """[K, D] by Gram-Schmidt, in order. Unlike QR, it skips a vector that adds no direction."""
+    basis = vectors[:0].double()
+    for vector in vectors.double():
+        rest = without(vector, basis)
+        if rest.norm() > MIN_LENGTH:
+            basis = torch.cat([basis, rest[None] / rest.norm()])
+    return basis.float()
+
+
+def span_of_differences(vectors: Tensor) -> Tensor:
+    """[K, D] orthonormal directions in which `vectors` differ from one another."""
+    return orthonormal(vectors[1:] - vectors[0])
+
+
+def without(vectors: Tensor, basis: Tensor) -> Tensor:
+    """What is left of `vectors` outside the span of an orthonormal `basis`."""
+    return vectors - vectors @ basis.T @ basis

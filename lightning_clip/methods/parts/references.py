@@ -10,16 +10,19 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.methods.base import Pool
-from lightning_clip.methods.parts.blocks import by_blocks
 from lightning_clip.methods.parts.effects import additive_fit
-from lightning_clip.methods.parts.herding import herd, herd_from
-from lightning_clip.methods.parts.sampling import generator
+from lightning_clip.methods.parts.rows import block_rows, by_blocks, generator
+from sphere_knn import Estimator, Metric, SubsetDensity
 
 MIN_REFERENCES = 2  # a lone reference has no neighbour to take a density from
 MIN_LOANS = 8  # sets of a group that borrows
 REFERENCES_PER_START = 16  # herdings from a single random image often merge
 HALF_TRUST_SIZE = 8  # the mean of a group this small counts as much as what the others suggest
 CLASS_RIDGE = 1  # where class and attribute always go together, the attribute gets the credit
+
+MAX_GRAM_ROWS = 4096  # up to which all herdings read one table of the rows' products
+
+MIN_SQUARE = 1e-6  # of a distance, as in `sphere_knn`
 
 
 @dataclass(frozen=True)
@@ -152,3 +155,93 @@ def _centres(embeddings: Tensor, members: list[Tensor], classes: int) -> Tensor:
     of_classes, of_attributes = additive_fit(trust, sums, CLASS_RIDGE, attribute_ridge=1e-4)
     expected = of_classes[:, None] + of_attributes
     return (overall + weighted + (1 - trust[..., None]) * expected).flatten(0, 1)
+
+
+def herd(embeddings: Tensor, n: int) -> Tensor:
+    """Indices of min(n, N) rows, in the order chosen; a smaller n gives a prefix.
+
+    Step t takes the unused z that minimises |t * mean - (sum of those chosen) - z|. Each choice
+    steers all later ones, so this runs in float64, where rounding does not decide it.
+    """
+    points = embeddings.to(torch.float64, copy=True)
+    points -= points.mean(0)
+    # |z + sum of those chosen|^2, less a constant
+    cost = by_blocks(lambda rows: rows.square().sum(1), points, width=points.shape[1])
+    chosen = torch.empty(min(n, len(points)), dtype=torch.int64)
+    for step in range(len(chosen)):
+        chosen[step] = best = cost.argmin()
+        cost.addmv_(points, points[best], alpha=2)
+        cost[best] = torch.inf
+    return chosen
+
+
+def herd_from(embeddings: Tensor, n: int, starts: Tensor) -> Tensor:
+    """[H, n]: a herding of more than n rows from each list of first rows in `starts` [H, S].
+
+    They are averaged, so no single choice matters, and float32 will do.
+    """
+    points = embeddings - embeddings.mean(0)
+    gram = points @ points.T if len(points) <= min(len(starts) * n, MAX_GRAM_ROWS) else None
+    costs = points.norm(dim=1).square_().repeat(len(starts), 1)  # [H, N]
+    chosen = list(starts.unbind(1))
+    for step in range(1, n):
+        last = chosen[step - 1]
+        costs.add_(points[last] @ points.T if gram is None else gram.index_select(0, last), alpha=2)
+        costs.scatter_(1, last[:, None], torch.inf)
+        if step == len(chosen):
+            chosen.append(torch.from_numpy(costs.numpy().argmin(1)))  # far quicker than torch's
+    return torch.stack(chosen, 1)
+
+
+class PartialDensity:
+    """Unlike a `DensityIndex` of all sets, it holds no copy of their references."""
+
+    def __init__(
+        self, references: References, k: int, metric: Metric, estimator: Estimator
+    ) -> None:
+        self.references = references
+        self.k, self.metric, self.estimator = k, metric, estimator
+        self._fitted: dict[int, SubsetDensity] = {}
+
+    def rough(self, embeddings: Tensor) -> Tensor:
+        """[N, G], with the typical distance to all references in place of that to the k-th.
+
+        The mean squared distance from z to unit references of mean m is 2 - 2 <z, m>.
+        """
+        squares = (1 - embeddings @ self._means.T).clamp_min_(MIN_SQUARE)
+        if self.estimator != "knn":
+            squares /= (1 - self._means.norm(dim=1).square()).clamp_min(MIN_SQUARE)
+        return squares.sqrt_()
+
+    def measure(self, embeddings: Tensor, groups: Tensor) -> Tensor:
+        """[N, T]: each image's density in its own `groups` [N, T]."""
+        found = embeddings.new_empty(groups.numel())
+        ordered, places = groups.flatten().sort(stable=True)
+        listed, counts = ordered.unique_consecutive(return_counts=True)
+        for group, asked in zip(listed.tolist(), places.split(counts.tolist()), strict=True):
+            points, sets = self.references.of_group(group)
+            if group not in self._fitted:
+                options = (self.k, self.metric, self.estimator)
+                self._fitted[group] = SubsetDensity(points, sets, *options)
+            for some in asked.split(block_rows(max(len(sets), points.shape[1]))):
+                each = self._fitted[group].score(embeddings[some // groups.shape[1]], points)
+                found[some] = geometric_mean(each)
+        return found.view(groups.shape)
+
+    def completed(self, embeddings: Tensor, groups: Tensor, measured: Tensor) -> Tensor:
+        """[N, G]: what was `measured` in `groups`, and for the rest `rough`, scaled to match."""
+        rough = self.rough(embeddings)
+        rough *= geometric_mean(measured / rough.gather(1, groups))[:, None]
+        return rough.scatter_(1, groups, measured)
+
+    @cached_property
+    def _means(self) -> Tensor:
+        """[G, D], over all of each group's sets."""
+        groups = map(self.references.of_group, range(len(self.references.sizes)))
+        return torch.stack(
+            [sets.flatten().bincount().float() @ points / sets.numel() for points, sets in groups]
+        )
+
+
+def geometric_mean(values: Tensor) -> Tensor:
+    return values.log().mean(-1).exp()

@@ -1,1 +1,0 @@
-"""The findings of `diagnose`. Start at `diagnosis`."""

@@ -1,0 +1,86 @@
+"""The command line. It imports a command's module, and so torch, only once the options are good."""
+
+import errno
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from importlib import import_module
+from typing import NoReturn
+
+from lightning_clip.cli.arguments import COMMANDS, parse
+from lightning_clip.embedding.launchers import launched_place
+from lightning_clip.utils.console import log, passing_interrupts, quiet_libraries, quiet_lightning
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.importing import import_quickly, keep_imports
+
+DEBUG = "LIGHTNING_CLIP_DEBUG"
+OUT_OF_MEMORY = re.compile("out of memory|not enough memory|can't allocate memory")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    _set_up_terminal()
+    sys.path.append("")  # so that the console script, like `python -m`, finds a user's methods
+    try:
+        command, arguments = parse(sys.argv[1:] if argv is None else argv)
+        run = _import_command(command)
+        with nullcontext() if os.environ.get(DEBUG) else quiet_lightning(), passing_interrupts():
+            run(**arguments)
+    except Exception as error:
+        is_expected = isinstance(error, UserError | OSError) or _is_out_of_memory(error)
+        if os.environ.get(DEBUG) or not is_expected:
+            raise
+        _fail(error)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _set_up_terminal() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # for names outside a legacy code page
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+    log.propagate = False
+    log.setLevel(logging.ERROR if _rank() else logging.INFO)
+    if not os.environ.get(DEBUG):
+        quiet_libraries()
+
+
+def _import_command(command: str) -> Callable[..., None]:
+    load = import_quickly if COMMANDS[command].runs_clip else import_module
+    home, _, function = COMMANDS[command].runs.partition(":")
+    module = load(f"lightning_clip.{home}")
+    keep_imports()
+    return getattr(module, function)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """For most devices, torch tells it by a message alone."""
+    is_torchs = isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
+    return is_torchs or isinstance(error, MemoryError)
+
+
+def _fail(error: Exception) -> NoReturn:
+    lines = str(error).splitlines()
+    if lines and "in DataLoader worker process" in lines[0]:  # torch puts a traceback in front
+        lines = [lines[-1].partition(": ")[2]]
+    message = " ".join(lines)
+    if _is_out_of_memory(error):
+        message = (
+            "out of memory. Lower data.batch_size or data.num_workers, or shrink the largest "
+            "images, and run the command again: finished work is kept."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message = (
+            f"the disk is full ({message}). Free some space, or set another cache_dir or "
+            "output_dir, and run the command again: finished work is kept."
+        )
+    sys.exit(f"error{f' on rank {_rank()}' if _rank() else ''}: {message}")
+
+
+def _rank() -> int:
+    return place.rank if (place := launched_place()) else 0

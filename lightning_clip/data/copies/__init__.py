@@ -1,1 +1,0 @@
-"""Finding the images that are one picture, re-saved or resized."""

@@ -1,0 +1,216 @@
+"""Finding the shards of a location, and listing their samples with keys and labels."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lightning_clip.config.run import Config, DataConfig
+from lightning_clip.data.dataset import (
+    ROLES,
+    Listing,
+    file_columns,
+    own_name,
+    refuse_repeats,
+    with_keys,
+    with_roles,
+)
+from lightning_clip.data.labels import is_blank
+from lightning_clip.data.locations import (
+    expand,
+    is_image,
+    is_shard,
+    is_url,
+    public,
+    shards_in,
+    split_in_name,
+)
+from lightning_clip.data.shards import sidecars
+from lightning_clip.data.shards.index import ADDRESS_COLUMNS, index_shard
+from lightning_clip.data.tables import as_cell, find_column, key_column, read_table
+from lightning_clip.utils.console import log, progress
+from lightning_clip.utils.errors import UserError, some
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    name: str  # the location, fit to be shown
+    folder: Path
+    paths: list[Path]
+
+    def pack(self) -> sidecars.Pack | None:
+        return sidecars.read_pack(sidecars.top_folder(self.folder))
+
+
+@dataclass(frozen=True)
+class Samples:
+    table: pd.DataFrame  # key, ADDRESS_COLUMNS, and `shard`: the path of the user's own file
+    fields: pd.DataFrame  # the same rows: cls, txt and each field of the JSON, as text
+
+
+def find_shards(location: str, cache_dir: Path) -> ShardSet:
+    """The shards of a folder, file, pattern or URL. Remote ones are copied to the cache."""
+    if is_url(location):
+        from lightning_clip.data.remote.mirror import Mirror
+
+        return ShardSet(public(location), *Mirror(location, cache_dir).shards())
+    folder = Path(location)
+    if folder.is_dir():
+        if missing := [path for path in sidecars.expected_shards(folder) if not path.is_file()]:
+            raise UserError(f"{folder} lacks the shards {some(missing)}. Copy them there.")
+        return ShardSet(location, folder, shards_in(folder))
+    folder, files = expand(folder)
+    if not (paths := [path for path in files if is_shard(path.name)]):
+        raise UserError(
+            f"{location} is neither a folder nor .tar shards. "
+            "Give the images' folder as data.root, and a table as data.metadata."
+        )
+    return ShardSet(location, folder, paths)
+
+
+def read_samples(shards: ShardSet, cache_dir: Path) -> Samples:
+    paths = progress("Indexing", len(shards.paths), "shard", iterable=shards.paths, delay=2)
+    indexes = {path: index_shard(path, cache_dir) for path in paths}
+    sidecars.check_counts({path: len(index) for path, index in indexes.items()}, shards.folder)
+    filled = [index.assign(shard=path.as_posix()) for path, index in indexes.items() if len(index)]
+    if not filled:
+        raise UserError(f"{shards.name}: the shards hold no samples. Check the location.")
+    index = pd.concat(filled, ignore_index=True)
+    # Beside the JSON, which has everything, `pack` writes a cls for other programs.
+    fields = _fields(index, members=() if shards.pack() else ("cls", "txt"))
+    if "key" in fields:  # a packed sample's real name, which may hold dots
+        index["key"] = fields["key"].where(fields["key"] != "", index["key"])
+    table = index[["key", *ADDRESS_COLUMNS, "shard"]].assign(
+        key=_distinct_keys(index, shards.folder)
+    )
+    return Samples(table, fields.drop(columns="key", errors="ignore"))
+
+
+def _distinct_keys(index: pd.DataFrame, folder: Path) -> pd.Series:
+    """A key that several shards use gets its shard's name in front."""
+    twice = index[index.duplicated(["shard", "key"])]
+    if len(twice):
+        shard, key = twice.iloc[0][["shard", "key"]]
+        raise UserError(f"{shard} holds the key {key!r} twice. Give each sample its own key.")
+    qualified = index["shard"].str.removeprefix(f"{folder.as_posix()}/") + "/" + index["key"]
+    return index["key"].mask(index["key"].duplicated(keep=False), qualified)
+
+
+def _fields(index: pd.DataFrame, members: tuple[str, ...]) -> pd.DataFrame:
+    columns = (index[name].tolist() for name in ("json", "shard", "key"))
+    records = [_record(text, shard, key) for text, shard, key in zip(*columns, strict=True)]
+    texts = {name: index[name].str.strip() for name in members}
+    fields = pd.DataFrame(records, index=index.index, dtype="str").fillna("")
+    return fields.assign(**{name: text for name, text in texts.items() if (text != "").any()})
+
+
+def _record(text: str, shard: str, key: str) -> dict[str, str]:
+    try:
+        record = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{shard}: the JSON of sample {key!r} is invalid ({error}).") from error
+    return {k: as_cell(v) for k, v in record.items()} if isinstance(record, dict) else {}
+
+
+def read_shards(shards: ShardSet, metadata: Path | None, config: Config) -> Listing:
+    samples = read_samples(shards, config.cache_dir)
+    fields, data, source = samples.fields, config.data, metadata or shards.name
+    rows = pd.Series(0, index=fields.index)
+    own_splits = _own_splits(samples.table["shard"], fields)
+    unmatched: list[str] = []
+    if metadata:
+        joined, rows, unmatched = _join(samples.table["key"], metadata, data)
+        replaced = [own for name in joined if (own := find_column(fields.columns, name))]
+        fields = pd.concat([fields.drop(columns=replaced), joined], axis=1)
+    if pack := shards.pack():
+        data = _columns_after_packing(data, fields, pack)
+    elif data.label_column == "label" and "cls" in fields and not find_column(fields, "label"):
+        data = data.model_copy(update={"label_column": "cls"})
+    table = with_roles(fields, data, source)
+    table["split"] = _splits(table, own_splits, is_listed=rows > 0)
+    table = table.assign(**samples.table.drop(columns="shard"), _row=rows)
+    listing = sidecars.describe(
+        Listing(table, source, left_out={"a row that matches no sample": unmatched}), shards.folder
+    )
+    has_names = listing.classes or config.task.classes
+    if data.label_column == "cls" and has_names:
+        is_name = table["label"].isin(set(has_names) - {"-1"})
+        indices = table["label"].mask(is_blank(table["label"]) & ~is_name, "-1")
+        if indices.str.fullmatch(r"[0-9]{1,9}|-1").all():
+            return replace(listing, table=table.assign(label=indices.astype("int64")))
+    return listing
+
+
+def _columns_after_packing(
+    data: DataConfig, fields: pd.DataFrame, pack: sidecars.Pack
+) -> DataConfig:
+    """Packing renames the columns that it took labels from, and the same config must still work."""
+    changes = {}
+    for role in ROLES:
+        name = getattr(data, f"{role}_column")
+        if name not in (role, pack.columns.get(role)):
+            changes[f"{role}_column"] = find_column(fields.columns, own_name(name)) or name
+        else:
+            changes[f"{role}_column"] = role
+    return data.model_copy(update=changes)
+
+
+def _own_splits(shards: pd.Series, fields: pd.DataFrame) -> pd.Series:
+    by_path = shards.map({shard: _split_of(Path(shard)) for shard in shards.unique()})
+    return fields["split"].where(fields["split"] != "", by_path) if "split" in fields else by_path
+
+
+def _split_of(shard: Path) -> str:
+    """The split that a shard's folder is named for, or else the one word in its own name."""
+    if sidecars.is_split_folder(shard.parent):
+        return shard.parent.name
+    return split_in_name(shard.name)
+
+
+def _splits(table: pd.DataFrame, own: pd.Series, is_listed: pd.Series) -> pd.Series:
+    splits = table["split"].where(table["split"] != "", own) if "split" in table else own
+    if (splits[is_listed] != "").any():  # images that the table leaves out are there to be scored
+        return splits.mask((splits == "") & ~is_listed, "test")
+    return splits
+
+
+def _join(
+    keys: pd.Series, path: Path, data: DataConfig
+) -> tuple[pd.DataFrame, pd.Series, list[str]]:
+    """For each sample, its row of the table and that row's number; blank and 0 without one.
+
+    Then the keys of the rows that match no sample.
+    """
+    names = file_columns(data)
+    if data.file_column == "file":
+        names = ("file", "key", *names[1:])
+    table = read_table(path, *names)
+    column = key_column(table, names, path)
+    rows = with_keys(table[[]], table[column], path)
+    rows["sample"] = _positions(keys, rows["key"])
+    matched = rows[rows["sample"] >= 0]
+    refuse_repeats(matched, "sample", path)
+    if matched.empty:
+        raise UserError(
+            f"{path}: no {column!r} matches a sample. The table has {some(rows['key'], 2)}, and "
+            f"the shards {some(keys, 2)}. Set data.file_column, and keep leading zeros."
+        )
+    if len(matched) < len(keys):
+        log.info(f"{path} has no row for {len(keys) - len(matched):,} of {len(keys):,} samples.")
+    joined = table.drop(columns=column).loc[matched.index].set_axis(matched["sample"])
+    numbers = matched.set_index("sample")["_row"]
+    return (
+        joined.reindex(keys.index, fill_value=""),
+        numbers.reindex(keys.index, fill_value=0),
+        rows["key"][rows["sample"] < 0].tolist(),
+    )
+
+
+def _positions(keys: pd.Series, wanted: pd.Series) -> np.ndarray:
+    """Where each wanted key is, or -1. "a.jpg" also finds the sample "a"."""
+    index = pd.Index(keys)
+    exact = index.get_indexer(wanted)
+    stems = [key.rpartition(".")[0] if is_image(key) else key for key in wanted.tolist()]
+    return np.where(exact >= 0, exact, index.get_indexer(stems))

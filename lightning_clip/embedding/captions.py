@@ -1,0 +1,190 @@
+"""From rows to captions: choose the preambles, fill the cache, trim and embed."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby, takewhile
+
+import pandas as pd
+from torch import Tensor
+
+from lightning_clip.config.blip import BlipConfig
+from lightning_clip.config.run import Config, Precision
+from lightning_clip.config.task import Task
+from lightning_clip.data.decoding import DECODING_VERSION
+from lightning_clip.embedding.embedded import Captions
+from lightning_clip.embedding.preambles import candidates, draw_sample, merit
+from lightning_clip.embedding.ranks import Ranks
+from lightning_clip.methods.base import Prompts
+from lightning_clip.models.backbone import Backbone
+from lightning_clip.models.base import ImageModule
+from lightning_clip.models.blip_files import BlipFiles
+from lightning_clip.utils.cache import Cache
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError
+
+CAPTIONS_VERSION = 2  # raise it when cached captions may differ from those made now
+
+LINKS = frozenset(
+    """
+    about above across against along among around at behind below beneath beside between by from
+    in inside into near next on onto outside over through to under
+    which while who that
+    """.split()  # noqa: SIM905
+)
+"""Words that lead from the subject to its surroundings."""
+
+FILLERS = frozenset({"a", "an", "the", "is", "are", "and", "of", "with"})
+
+POSES = frozenset(
+    """
+    floating flying hanging laying looking lying perched perching posing resting sitting
+    standing swimming walking
+    """.split()  # noqa: SIM905
+)
+"""They tell more of the place than of the subject."""
+
+WORD = re.compile(r"\w+(?:[-']\w+)*")
+
+
+def download(config: Config) -> None:
+    BlipFiles(config.blip.model)
+
+
+def check(config: Config, backbone: Backbone) -> None:
+    """Raise `UserError` for what would otherwise fail after the images are encoded."""
+    blip, files = config.blip, BlipFiles(config.blip.model)
+    if blip.resolution and blip.resolution % files.patch_size:
+        raise UserError(
+            f"blip.resolution is {blip.resolution}, so BLIP would miss the image's edge. "
+            f"Use a multiple of {files.patch_size}, such as 224."
+        )
+    for preamble in candidates(config.task) if blip.preambles == "auto" else blip.preambles:
+        if 1 + len(files.tokens(preamble)) + blip.max_new_tokens > files.max_tokens:
+            reader = blip.model
+        elif len(backbone.tokenize(preamble + " a" * blip.max_new_tokens)) > backbone.max_tokens:
+            reader = config.model.name
+        else:
+            continue
+        raise UserError(
+            f"The preamble {preamble!r:.80} and {blip.max_new_tokens} more tokens are too long "
+            f"for {reader}. Shorten it in blip.preambles, or lower blip.max_new_tokens."
+        )
+
+
+def caption(
+    config: Config,
+    table: pd.DataFrame,
+    rows: Tensor,
+    embeddings: Tensor,
+    prompts: Prompts,
+    ranks: Ranks,
+) -> Captions:
+    """Captions of `rows` of the table, whose images have `embeddings`. Every rank must call it."""
+    captioner = _Captioner(config, BlipFiles(config.blip.model), table, prompts, ranks)
+    preambles = config.blip.preambles
+    if preambles == "auto":
+        preambles = [_best_preamble(captioner, rows, embeddings)]
+
+    texts: list[list[str] | None] = [None] * len(table)
+    vectors = embeddings.new_zeros(len(table), len(preambles), embeddings.shape[1])
+    if len(rows):
+        found, vectors[rows] = captioner(rows, preambles, "Captioning")
+        for row, captions in zip(rows.tolist(), found, strict=True):
+            texts[row] = captions
+    return Captions(list(preambles), texts, vectors)
+
+
+@dataclass
+class _Captioner:
+    config: Config
+    files: BlipFiles
+    table: pd.DataFrame
+    prompts: Prompts
+    ranks: Ranks
+
+    @property
+    def precision(self) -> Precision:
+        """bf16 is on request only, since its effect on predictions has not been measured."""
+        asked = self.config.trainer.precision
+        return "32-true" if asked == "auto" or self.config.blip.precision == "32-true" else asked
+
+    def __call__(
+        self, rows: Tensor, preambles: Sequence[str], description: str
+    ) -> tuple[list[list[str]], Tensor]:
+        """[N][P] captions, and their embeddings [N, P, D]."""
+        images = self.table.iloc[rows.numpy()]
+        caches = [self._cache(preamble) for preamble in preambles]
+        load = partial(_load, self.files, self.config.blip, preambles)
+        self.ranks.fill(caches, images, load, description, self.precision)
+        trim = Trimmer(self.prompts.task, self.config.blip.max_words)
+        columns = [
+            [(preamble + trim(text)).strip() for text in cache.read_texts(list(images["_digest"]))]
+            for preamble, cache in zip(preambles, caches, strict=True)
+        ]
+        texts = [list(captions) for captions in zip(*columns, strict=True)]
+        vectors = self.prompts.embed([text for captions in texts for text in captions])
+        return texts, vectors.unflatten(0, (len(texts), -1))
+
+    def _cache(self, preamble: str) -> Cache:
+        """It holds whole completions, so that another task or `max_words` captions nothing."""
+        blip = self.config.blip
+        identity = {
+            "model": self.files.digest(self.config.cache_dir),
+            "preamble": self.files.tokens(preamble),
+            "resolution": blip.resolution or self.files.resolution,
+            "max_new_tokens": blip.max_new_tokens,
+            "beams": blip.beams,
+            "precision": self.precision,
+            "version": CAPTIONS_VERSION,
+            "decoding": DECODING_VERSION,
+        }
+        return Cache(self.config.cache_dir, "captions", identity)
+
+
+def _load(files: BlipFiles, config: BlipConfig, preambles: Sequence[str]) -> ImageModule:
+    from lightning_clip.models.blip import BlipCaptioner
+
+    return BlipCaptioner(files, config, preambles)
+
+
+def _best_preamble(captioner: _Captioner, rows: Tensor, embeddings: Tensor) -> str:
+    config, prompts = captioner.config, captioner.prompts
+    offered = candidates(prompts.task)
+    sample = draw_sample(config, captioner.table, rows, embeddings, prompts)
+    _, vectors = captioner(sample.rows, offered, "Trying preambles")
+    merits = [merit(prompts, sample, captions) for captions in vectors.unbind(1)]
+    ranking = sorted(zip(offered, merits, strict=True), key=lambda pair: -pair[1])
+    if captioner.ranks.is_first:
+        listed = ", ".join(f"{preamble!r} {merit:.0%}" for preamble, merit in ranking)
+        log.info("Preambles on %d images, the first being used: %s.", len(sample.rows), listed)
+    return ranking[0][0]
+
+
+class Trimmer:
+    def __init__(self, task: Task, max_words: int | None) -> None:
+        self.max_words = max_words
+        finer = chain(*task.attribute_wordings.values(), *task.subattributes.values())
+        scenes = _words(*map(task.phrase, task.attributes), *finer)
+        classes = {task.phrase(name).lower() for name in task.classes}
+        subjects = _words(*classes, *chain(*task.subclasses.values()))
+        # The "tree" of "tree swallow" stays, and so does a class named "inside".
+        self.links = LINKS - classes
+        self.banned = (FILLERS - classes) | ((POSES | scenes) - subjects)
+
+    def __call__(self, completion: str) -> str:
+        """A completion starts with a space unless it continues the preamble's last word."""
+        completion = completion.replace(" - ", "-")
+        if self.max_words is None:
+            return completion
+        ending = re.findall(r"^\w*", completion)[0]  # of the preamble's last word
+        words = WORD.findall(completion[len(ending) :])
+        subject = takewhile(lambda word: word not in self.links, words)
+        without_repeats = [word for word, _ in groupby(subject)]  # BLIP stutters
+        kept = [word for word in without_repeats if word not in self.banned]
+        return " ".join([ending, *kept[: self.max_words]])
+
+
+def _words(*texts: str) -> set[str]:
+    return set(WORD.findall(" ".join(texts).lower().replace("_", " ")))

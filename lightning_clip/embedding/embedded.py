@@ -1,0 +1,96 @@
+"""A dataset after encoding, and the share of it that each method may see."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from lightning_clip.config.run import Config, Precision
+from lightning_clip.config.task import Task
+from lightning_clip.data.dataset import Copies
+from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
+
+BATCH_SIZE = 8192
+
+
+@dataclass(frozen=True)
+class Captions:
+    preambles: list[str]
+    texts: list[list[str] | None]  # [N][P]; None where an image needed no caption
+    embeddings: Tensor  # [N, P, D]; zeros there
+
+
+def _no_picture(row: int) -> Image:
+    raise LookupError(f"Row {row} came as an embedding, without its image.")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    table: pd.DataFrame  # the readable rows of `Dataset.table`, numbered from 0
+    embeddings: Tensor  # [N, D], float32 unit rows
+    prompts: Prompts
+    train_counts: np.ndarray  # [C, max(M, 1)]
+    picture: Callable[[int], Image] = _no_picture  # a row's image as the model saw it
+    skipped: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["key", "split"]))
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason, the skipped too
+    copies: Copies = field(default_factory=list)
+    captions: Captions | None = None
+    seed: int = 0
+    backbone: dict[str, object] = field(default_factory=dict)  # its `identity`
+    precision: Precision = "32-true"  # of the image encoder
+
+    @property
+    def task(self) -> Task:
+        return self.prompts.task
+
+    def rows(self, splits: Iterable[str]) -> Tensor:
+        return torch.from_numpy(np.flatnonzero(self.table["split"].isin(list(splits))))
+
+    def column(self, name: str, rows: Tensor) -> Tensor:
+        """label, attribute or unit."""
+        return torch.from_numpy(self.table[name].to_numpy()[rows.numpy()])
+
+    def pool(self, method: Method) -> Pool:
+        """The method's splits, without the labels that it did not declare."""
+        rows = self.rows(method.pool)
+        withheld = torch.full_like(rows, UNKNOWN)
+        return Pool(
+            embeddings=self.embeddings[rows],
+            labels=self.column("label", rows) if "class" in method.uses else withheld,
+            attributes=self.column("attribute", rows) if "attribute" in method.uses else withheld,
+            is_val=torch.isin(rows, self.rows(["val"])),
+            units=self.column("unit", rows),
+            captions=self._captions(rows) if "captions" in method.uses else None,
+            seed=self.seed,
+        )
+
+    def queries(self, method: Method, split: str) -> Queries:
+        return self._queries(method, self.rows([split]))
+
+    def batches(self, method: Method, split: str) -> Iterator[Queries]:
+        """`queries` in parts, so that the split's embeddings are never copied whole."""
+        return (self._queries(method, rows) for rows in self.rows([split]).split(BATCH_SIZE))
+
+    def _queries(self, method: Method, rows: Tensor) -> Queries:
+        return Queries(
+            embeddings=self.embeddings[rows],
+            attributes=self.column("attribute", rows) if "test attribute" in method.uses else None,
+            captions=self._captions(rows) if "test captions" in method.uses else None,
+        )
+
+    def _captions(self, rows: Tensor) -> Tensor | None:
+        return None if self.captions is None else self.captions.embeddings[rows]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Fitted methods and their scores on the rows of `config.data.evaluate`."""
+
+    config: Config  # resolved: it reproduces the run
+    data: Encoded
+    methods: dict[str, Method]
+    scores: dict[str, Tensor]  # [evaluated rows, C] for each method

@@ -1,0 +1,89 @@
+"""Choices that depend on the machine."""
+
+import re
+from functools import cache
+
+import torch
+
+from lightning_clip.config.run import Precision, TrainerConfig
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError
+
+
+def device_type(config: TrainerConfig) -> str:
+    """cpu, cuda or mps."""
+    if config.accelerator == "cpu":
+        return "cpu"
+    gpu = _usable_gpu()
+    if config.accelerator == "auto":
+        return gpu or "cpu"
+    if gpu is None or config.accelerator not in ("gpu", gpu):
+        raise UserError(
+            f"trainer.accelerator is {config.accelerator}, but torch can use no such device. "
+            "Use --trainer.accelerator cpu."
+        )
+    return gpu
+
+
+def precision(config: TrainerConfig, tolerates_bf16: bool = True) -> Precision:
+    """bf16 by default only where it is native: emulated, it is far slower than float32."""
+    if config.precision != "auto":
+        return config.precision
+    return "bf16-true" if tolerates_bf16 and _has_native_bf16(config) else "32-true"
+
+
+def devices(config: TrainerConfig) -> list[torch.device]:
+    """Those that the config asks for. A CPU counts once for each process."""
+    kind, asked = device_type(config), config.devices
+    if kind == "cpu":
+        if isinstance(asked, list):
+            raise UserError(f"trainer.devices is {asked}, but a CPU has no indices. Give a count.")
+        return [torch.device(kind)] * (1 if asked == "auto" else asked)
+    seen = range(torch.cuda.device_count() if kind == "cuda" else 1)
+    indices = seen if asked == "auto" else range(asked) if isinstance(asked, int) else asked
+    if not indices or len(set(indices) & set(seen)) < len(indices):
+        raise UserError(
+            f"trainer.devices is {asked}, but the GPUs that torch sees are {list(seen)}. "
+            "Ask for those, each once."
+        )
+    return [torch.device(kind, index) for index in indices]
+
+
+def launched_device(config: TrainerConfig, local_rank: int) -> torch.device:
+    """The device of one of a node's ranks. SLURM may have hidden all but its own from it."""
+    if not isinstance(config.devices, list):
+        config = config.model_copy(update={"devices": "auto"})
+    choices = devices(config)
+    return choices[local_rank % len(choices)]
+
+
+@cache
+def _usable_gpu() -> str | None:
+    if not torch.cuda.device_count():
+        return "mps" if torch.backends.mps.is_available() else None
+    try:
+        _check_cuda()
+    except RuntimeError as error:
+        cause = str(error).partition(". ")[0]
+        log.warning("The GPU is left out: %s. Install a build of torch that fits it.", cause)
+        return None
+    return "cuda"
+
+
+def _check_cuda() -> None:
+    """A GPU is counted even if its driver or its architecture is too old for this build."""
+    major, minor = torch.cuda.get_device_capability()  # starts the driver
+    built_for = [int(number) for number in re.findall(r"sm_(\d+)", str(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built_for, default=0):
+        raise RuntimeError(f"torch has no kernels for compute capability {major}.{minor}")
+
+
+def _has_native_bf16(config: TrainerConfig) -> bool:
+    match device_type(config):
+        case "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        case "cpu":  # oneDNN does the products, and may be held to older instructions
+            has_instructions = torch.cpu.get_capabilities().get("avx512_bf16", False)
+            return has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        case _:
+            return False

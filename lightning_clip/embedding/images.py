@@ -1,0 +1,131 @@
+"""From addressed images to embeddings: fill the cache, account for every image, read it back."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lightning_clip.config.run import Config
+from lightning_clip.data.dataset import Dataset
+from lightning_clip.data.decoding import (
+    DECODING_VERSION,
+    HOW_TO_SKIP,
+    UnreadableImageError,
+    decode,
+    name_unreadable,
+)
+from lightning_clip.data.shards.index import addresses, read_image
+from lightning_clip.embedding import captions
+from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.ranks import Ranks
+from lightning_clip.embedding.texts import TextEmbedder
+from lightning_clip.methods.base import UNKNOWN, Prompts
+from lightning_clip.models.backbone import Backbone
+from lightning_clip.models.clip import ClipEncoder
+from lightning_clip.utils.cache import Cache
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError
+
+
+def encode_dataset(
+    config: Config, dataset: Dataset, backbone: Backbone, captioned: Collection[str] = ()
+) -> Encoded | None:
+    """Embed every row, and caption the `captioned` splits. Ranks other than 0 get None."""
+    if captioned:
+        captions.check(config, backbone)
+    with Ranks(config, backbone.tolerates_bf16) as ranks:
+        images = ImageEmbeddings(config, backbone, ranks)
+        images.fill(dataset.table)
+        if not (ranks.is_first or captioned):
+            return None
+        table, embeddings, skipped = images.read(dataset.table)
+        left_out = dataset.left_out | {"unreadable": skipped["key"].tolist()}
+        embedder = TextEmbedder(backbone, config.cache_dir, ranks.device, dataset.task)
+        prompts = Prompts(dataset.task, embedder)
+        data = Encoded(
+            table,
+            embeddings,
+            prompts,
+            dataset.train_counts,
+            picture=partial(images.picture, table),
+            skipped=skipped,
+            left_out={reason: keys for reason, keys in left_out.items() if keys},
+            copies=dataset.copies,
+            seed=config.seed,
+            backbone=backbone.identity,
+            precision=ranks.precision,
+        )
+        if captioned:
+            rows = _rows_to_caption(data, captioned, config.data.evaluate)
+            made = captions.caption(config, table, rows, embeddings, prompts, ranks)
+            data = replace(data, captions=made)
+        return data if ranks.is_first else None
+
+
+def _rows_to_caption(data: Encoded, splits: Collection[str], evaluated: str) -> Tensor:
+    """A pool's images without a label never vote, so they need no caption."""
+    rows = data.rows(splits)
+    is_scored = torch.isin(rows, data.rows([evaluated]))
+    return rows[is_scored | (data.column("label", rows) != UNKNOWN)]
+
+
+class ImageEmbeddings:
+    """The embeddings of one backbone at one precision."""
+
+    def __init__(self, config: Config, backbone: Backbone, ranks: Ranks) -> None:
+        self.config = config
+        self.backbone = backbone
+        self.ranks = ranks
+        identity = backbone.identity | {"precision": ranks.precision, "decoding": DECODING_VERSION}
+        if backbone.float32_layers and ranks.precision != "32-true":
+            identity["float32_layers"] = backbone.float32_layers
+        self.cache = Cache(config.cache_dir, "embeddings", identity)
+
+    def fill(self, table: pd.DataFrame) -> None:
+        """Every rank must call this."""
+        packed = table[table["_fault"] == ""]
+        self.ranks.fill([self.cache], packed, partial(ClipEncoder, self.backbone), "Encoding")
+
+    def read(self, table: pd.DataFrame) -> tuple[pd.DataFrame, Tensor, pd.DataFrame]:
+        """The readable rows, their embeddings [N, D], and the rows that were skipped."""
+        missing = self.cache.missing(table["_digest"].tolist())
+        skipped, readable = table[missing], table[~missing].reset_index(drop=True)
+        if len(skipped):
+            self._report(skipped, is_all=readable.empty)
+        embeddings = self.cache.read_vectors(readable["_digest"].tolist())
+        return readable, torch.from_numpy(embeddings), skipped
+
+    def picture(self, table: pd.DataFrame, row: int) -> Image.Image:
+        pixels = self._decode(table.iloc[[row]])
+        return Image.fromarray(np.moveaxis(pixels.numpy(), 0, 2))
+
+    def _report(self, skipped: pd.DataFrame, is_all: bool) -> None:
+        # Each is tried again here: an image that merely went astray must never count as unreadable.
+        reasons = [self._reason(skipped.iloc[[row]]) for row in range(len(skipped))]
+        found = name_unreadable(dict(zip(skipped["key"], reasons, strict=True)))
+        if is_all:
+            raise UserError(f"{found} No other image is left. Check the path and the files.")
+        if not self.config.data.skip_unreadable:
+            raise UserError(f"{found} {HOW_TO_SKIP}")
+        if self.ranks.is_first:
+            log.warning("%s They are skipped.", found)
+
+    def _reason(self, row: pd.DataFrame) -> str:
+        if fault := row["_fault"].iloc[0]:
+            return fault
+        try:
+            self._decode(row)
+        except UnreadableImageError as error:
+            return str(error)
+        raise UserError(
+            f"{self.cache.folder} lacks the embedding of {row['key'].iloc[0]!r}. Run the command "
+            "again. On several nodes, share cache_dir between them and set trainer.precision."
+        )
+
+    def _decode(self, row: pd.DataFrame) -> Tensor:
+        return decode(read_image(addresses(row)[0]), self.backbone.preprocessing.crop)

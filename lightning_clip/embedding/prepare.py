@@ -1,0 +1,92 @@
+"""The rows that a job needs, checked, and then in shards."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import pandas as pd
+import torch
+
+from lightning_clip.config.run import Config
+from lightning_clip.data.copies import picture_names
+from lightning_clip.data.dataset import Dataset, copies_in, is_parted
+from lightning_clip.data.load import list_dataset, split_dataset
+from lightning_clip.data.shards.write import with_addresses
+from lightning_clip.data.splits import UNDRAWN, join_units
+from lightning_clip.methods.base import Method
+from lightning_clip.methods.registry import method_name
+from lightning_clip.utils.console import log
+from lightning_clip.utils.digests import source_lock
+from lightning_clip.utils.errors import UserError
+
+
+def list_images(config: Config, methods: Sequence[Method]) -> Dataset:
+    """All rows, with the checks that need no image and no model."""
+    with source_lock(config.data.source, config.cache_dir):
+        listed = list_dataset(config)
+    for method in methods:
+        method.check(listed.task)
+    if (listed.table["split"] != UNDRAWN).all():
+        _check_pools(listed.table, methods)
+    return listed
+
+
+def in_shards(
+    listed: Dataset, config: Config, methods: Sequence[Method], splits: Iterable[str]
+) -> Dataset:
+    """The rows of `splits` and of the methods' pools, each with its address in a shard."""
+    source, needed = config.data.source, {*splits, *(s for method in methods for s in method.pool)}
+    with source_lock(source, config.cache_dir):
+        dataset = split_dataset(listed, config)
+        dataset = replace(dataset, table=dataset.table[dataset.table["split"].isin(needed)])
+        if (listed.table["split"] != UNDRAWN).all():  # a drawn split has seen to its copies
+            dataset = _without_leaks(dataset, config)
+        _check_pools(dataset.table, methods)
+        table = with_addresses(dataset.table.reset_index(drop=True), source, config.cache_dir)
+    return replace(dataset, table=table)
+
+
+def refuse_leaks(methods: Iterable[Method], evaluated: str) -> None:
+    for method in methods:
+        if evaluated in method.pool and method.uses & {"class", "attribute"}:
+            name = method_name(method)
+            raise UserError(
+                f"{name} would fit on the labels of {evaluated}, the split that is scored. "
+                f"Take {evaluated} out of settings.{name}.pool."
+            )
+
+
+def _check_pools(table: pd.DataFrame, methods: Sequence[Method]) -> None:
+    labels = {
+        pool: torch.tensor(table["label"][table["split"].isin(pool)].to_numpy())
+        for pool in {tuple(method.pool) for method in methods}
+    }
+    for method in methods:
+        if method.pool:
+            method.check_pool(labels[tuple(method.pool)])
+
+
+def _without_leaks(dataset: Dataset, config: Config) -> Dataset:
+    """Name the copies that a given split parts, and keep those of scored images out of the pools.
+
+    It is no error, since public datasets have such copies too. The other copies share a unit.
+    """
+    table, evaluated = dataset.table, config.data.evaluate
+    pictures = picture_names(table, config.cache_dir)
+    copies = copies_in(table, pictures)
+    if parted := list(filter(is_parted, copies)):
+        log.warning(
+            f"{dataset.source}: the split parts the copies of {len(parted):,} of the pictures, "
+            f"such as {'; '.join(map(_places, parted[:5]))}. "
+            f"Copies of {evaluated} images are left out of the pools."
+        )
+    is_scored = table["split"] == evaluated
+    is_leak = ~is_scored & (pictures != "") & pictures.isin(pictures[is_scored])
+    leaks = {f"copied from {evaluated}": table["key"][is_leak].tolist()}
+    table = table[~is_leak]
+    table = table.assign(unit=join_units(table["unit"].to_numpy(), pictures[~is_leak]))
+    return replace(dataset, table=table, left_out=dataset.left_out | leaks, copies=copies)
+
+
+def _places(copies: list[tuple[str, str]]) -> str:
+    one_of_each = {split: key for key, split in copies}
+    return " and ".join(f"{key!r} in {split}" for split, key in one_of_each.items())

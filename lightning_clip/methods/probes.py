@@ -1,0 +1,177 @@
+"""Logistic regressions on standardised embeddings: the linear probe and DFR."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_clip.config.task import Task
+from lightning_clip.methods.base import Input, Method, Pool, Prompts, Queries
+from lightning_clip.methods.parts.rows import (
+    SAMPLE,
+    blocks,
+    by_blocks,
+    even_rows,
+    group_accuracies,
+    rows_by_group,
+    stratified_folds,
+)
+from lightning_clip.methods.registry import DfrSettings, LinearProbeSettings, method_name
+from lightning_clip.utils.errors import UserError
+
+NEVER = -1e4  # the logit of a class that has no labelled image
+
+MAX_STEPS = 1000
+MAX_LOGITS = 2**24  # images times classes, of which scikit-learn holds several copies
+
+
+class Probe(Method):
+    def score(self, queries: Queries) -> Tensor:
+        def logits(embeddings: Tensor) -> Tensor:
+            return self.standardised(embeddings) @ self.weight.T + self.bias
+
+        return by_blocks(logits, queries.embeddings, width=max(self.weight.shape))
+
+    def classes_to_learn(self, labels: Tensor) -> Tensor:
+        """[K], the classes that have an image."""
+        seen = labels.unique()
+        if len(seen) < 2:
+            raise UserError(
+                f"{method_name(self)} needs labelled images of at least two classes. "
+                "Label more, or use balanced, which falls back on the prompts."
+            )
+        return seen
+
+    def standardise_on(self, embeddings: Tensor) -> None:
+        spread = embeddings.std(0, correction=0)
+        self.centre, self.spread = embeddings.mean(0), spread.where(spread > 1e-8, 1)
+
+    def standardised(self, embeddings: Tensor) -> Tensor:
+        return (embeddings - self.centre).div_(self.spread)
+
+    def adopt(self, coefficients: Tensor, seen: Tensor, class_count: int) -> None:
+        """Take [K, D + 1] weights and intercepts for the classes `seen`."""
+        self.weight = torch.zeros(class_count, len(self.centre))
+        self.bias = torch.full((class_count,), NEVER)
+        self.weight[seen], self.bias[seen] = coefficients[:, :-1], coefficients[:, -1]
+
+
+def coefficients_of(model: LogisticRegression) -> Tensor:
+    """[K, D + 1]: each class's weights, then its intercept."""
+    rows = torch.cat([torch.tensor(model.coef_), torch.tensor(model.intercept_)[:, None]], 1)
+    if len(rows) == 1:  # of two classes, scikit-learn keeps only the second's lead over the first
+        rows = torch.cat([-rows, rows]) / 2
+    return rows.float()
+
+
+@dataclass
+class LinearProbe(LinearProbeSettings, Probe):
+    uses: ClassVar[frozenset[Input]] = frozenset({"class"})
+
+    def fit(self, prompts: Prompts, pool: Pool) -> Self:
+        self.check_pool(pool.labels)
+        pool = pool.labelled()
+        seen = self.classes_to_learn(pool.labels)
+        self.standardise_on(pool.embeddings)
+        if len(seen) > 2 and len(pool) * len(seen) > MAX_LOGITS:
+            coefficients = self._fit_in_blocks(pool, seen)
+        else:
+            model = LogisticRegression(C=self.c, max_iter=MAX_STEPS)
+            model.fit(self.standardised(pool.embeddings).numpy(), pool.labels.numpy())
+            coefficients = coefficients_of(model)
+        self.adopt(coefficients, seen, len(prompts.task.classes))
+        return self
+
+    def _fit_in_blocks(self, pool: Pool, seen: Tensor) -> Tensor:
+        """[K, D + 1], by scikit-learn's multinomial loss, optimiser and tolerance."""
+        labels = torch.searchsorted(seen, pool.labels)[:, None]
+        shape = (len(seen), len(self.centre) + 1)
+
+        def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            coefficients = torch.tensor(flat).view(shape)
+            gradient = pad(coefficients[:, :-1], (0, 1)) / self.c  # intercepts are not penalised
+            loss = (gradient * coefficients).sum() / 2
+            for rows in blocks(len(pool), max(shape)):
+                features = pad(self.standardised(pool.embeddings[rows]), (0, 1), value=1)
+                logs = (features @ coefficients.float().T).log_softmax(1)
+                loss -= logs.gather(1, labels[rows]).double().sum()
+                errors = logs.exp_().scatter_add_(1, labels[rows], -torch.ones_like(logs[:, :1]))
+                gradient += errors.T @ features
+            return float(loss) / len(pool), gradient.flatten().numpy() / len(pool)
+
+        start, options = np.zeros(shape).ravel(), {"maxiter": MAX_STEPS, "gtol": 1e-4}
+        found = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
+        return torch.tensor(found.x).view(shape).float()
+
+
+@dataclass
+class Dfr(DfrSettings, Probe):
+    uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
+
+    def fit(self, prompts: Prompts, pool: Pool) -> Self:
+        """Train gives the standardisation and val the fit; where one is missing, the other does."""
+        self.check_pool(pool.labels)
+        is_mixed = pool.is_val.any() and not pool.is_val.all()
+        self.standardise_on(pool.embeddings[~pool.is_val] if is_mixed else pool.embeddings)
+        members = _members(prompts.task, pool)
+        groups = torch.repeat_interleave(torch.tensor([len(rows) for rows in members]))
+        rows = torch.cat(members)
+        seen = self.classes_to_learn(pool.labels[rows])
+        self.chosen_c = self._choose_c(pool, rows, groups)
+        draws = [self._draw(pool, rows, groups, self.chosen_c, draw) for draw in range(self.draws)]
+        self.adopt(torch.stack(draws).mean(0), seen, len(prompts.task.classes))
+        return self
+
+    def _choose_c(self, pool: Pool, rows: Tensor, groups: Tensor) -> float:
+        """Fit on one half, and take the best worst group on the other."""
+        first = stratified_folds(groups, pool.units[rows], 2, pool.seed) == 0
+        fitted, held = rows[first], rows[~first]
+        seen = pool.labels[fitted].unique()
+        if len(seen) < 2 or not len(held):
+            return self.cs[0]
+
+        def worst_group(c: float) -> float:
+            coefficients = self._draw(pool, fitted, groups[first], c, draw=0)
+            weight, bias = coefficients[:, :-1], coefficients[:, -1]
+
+            def is_right(part: Tensor) -> Tensor:
+                logits = self.standardised(pool.embeddings[part]) @ weight.T + bias
+                return seen[logits.argmax(1)] == pool.labels[part]
+
+            correct = by_blocks(is_right, held, width=max(weight.shape))
+            return float(group_accuracies(correct, groups[~first]).min())
+
+        return max(self.cs, key=worst_group)
+
+    def _draw(self, pool: Pool, rows: Tensor, groups: Tensor, c: float, draw: int) -> Tensor:
+        """[K, D + 1], from as many rows of each group as the smallest has."""
+        sizes = groups.unique(return_counts=True)[1]
+        # liblinear's copies of a row take eight times its size.
+        each = min(int(sizes.min()), max(SAMPLE // len(sizes), 1))
+        rows = rows[even_rows(groups, each * len(sizes), pool.seed + draw)]
+        features, labels = self.standardised(pool.embeddings[rows]).numpy(), pool.labels[rows]
+        model = LogisticRegression(C=c, l1_ratio=1, solver="liblinear", random_state=0)
+        seen = labels.unique()
+        if len(seen) == 2:
+            return coefficients_of(model.fit(features, labels.numpy()))
+        # liblinear takes two classes at a time: each against the rest.
+        pairs = [coefficients_of(model.fit(features, (labels == y).numpy())) for y in seen]
+        return torch.stack([own - rest for rest, own in pairs])
+
+
+def _members(task: Task, pool: Pool) -> list[Tensor]:
+    """The rows of each group that has any: those in val, or if val has none, all."""
+    members = rows_by_group(task, pool.labels, pool.attributes)
+    in_val = [rows[pool.is_val[rows]] for rows in members]
+    for groups in (in_val, members):
+        if filled := [rows for rows in groups if len(rows)]:
+            return filled
+    raise UserError(
+        "dfr needs images with both a class and an attribute label, and found none. "
+        "Fill in the attributes, or use balanced, which infers them."
+    )

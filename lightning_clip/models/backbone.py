@@ -1,0 +1,98 @@
+"""A pretrained image-text model, whichever library it comes from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from lightning_clip.config.run import ModelConfig
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.importing import import_quickly
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    crop: Callable[[Image], Tensor]  # RGB -> uint8 [3, H, W]; picklable
+    scale: Sequence[float]  # [3]; the model takes pixel * scale + offset
+    offset: Sequence[float]  # [3]
+
+
+class Backbone(ABC):
+    name: str  # for messages
+
+    identity: dict[str, object]
+    """Weights, architecture and preprocessing as JSON: all that image embeddings depend on."""
+
+    text_identity: dict[str, object]
+    """What a text's embedding depends on besides `identity` and its tokens."""
+
+    preprocessing: Preprocessing
+
+    max_tokens: int  # of one text
+
+    vocabulary_size: int  # rows in the model's table of token embeddings
+
+    tolerates_bf16: bool = False
+    """Whether bf16 is known to change under 1% of the predictions of this kind of image tower."""
+
+    float32_layers: tuple[str, ...] = ()
+    """The first layers of the image tower, if they stay in float32 at any precision."""
+
+    arguments: tuple[object, ...]  # of `load_backbone`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Other ranks are sent the way to load it, not its weights."""
+        return load_backbone, self.arguments
+
+    @abstractmethod
+    def image_tower(self) -> nn.Module:
+        """A new frozen module from normalised pixels [B, 3, H, W] to features [B, D]."""
+
+    @abstractmethod
+    def encode_texts(self, texts: Sequence[str], device: torch.device) -> Tensor:
+        """[T, D]. It is quickest on texts of like length."""
+
+    @abstractmethod
+    def tokenize(self, text: str) -> list[int]:
+        """The tokens that the model reads, neither padded nor cut."""
+
+
+def load_backbone(
+    config: ModelConfig, cache_dir: Path, fitted_on: dict[str, Any] | None = None
+) -> Backbone:
+    """Only the library that has the model is imported.
+
+    `fitted_on` is a classifier's `identity`, which says what a checkpoint file does not.
+    """
+    if fitted_on is None:
+        _refuse_unused(config)
+    if config.name.startswith("transformers:"):
+        from lightning_clip.models.from_transformers import TransformersBackbone
+
+        backbone = TransformersBackbone(config.name.removeprefix("transformers:"), cache_dir)
+    else:
+        module = import_quickly(f"{__package__}.from_open_clip")
+        backbone = module.OpenClipBackbone(config, cache_dir, fitted_on)
+    backbone.arguments = config, cache_dir, fitted_on
+    return backbone
+
+
+def _refuse_unused(config: ModelConfig) -> None:
+    """Whoever sets these options means another model than the one that would load."""
+    has_weights = config.name.startswith(("transformers:", "hf-hub:", "local-dir:"))
+    is_file = Path(config.pretrained).is_file()
+    if has_weights and is_file:
+        raise UserError(
+            f"model.pretrained: {config.pretrained} would not be used, since {config.name} brings "
+            "its own weights. Put yours in their place in a copy of its folder, and name that."
+        )
+    if config.trained_like and not is_file:
+        raise UserError(
+            "model.trained_like is for a checkpoint file, and model.pretrained names none: "
+            f"{config.pretrained}. Name your file there, or set model.trained_like to null."
+        )

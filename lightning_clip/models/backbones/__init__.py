@@ -1,1 +1,0 @@
-"""Pretrained image-text models behind one interface, whichever library they come from."""

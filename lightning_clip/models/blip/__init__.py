@@ -1,1 +1,0 @@
-"""The frozen captioner and its files."""

@@ -1,0 +1,183 @@
+"""A fitted method with all that it takes to use it again: the task and the backbone's identity."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+
+from lightning_clip.config.load import merge
+from lightning_clip.config.run import Config
+from lightning_clip.embedding.embedded import Run
+from lightning_clip.methods.base import Method, Queries
+from lightning_clip.methods.storage import put_together, take_apart
+from lightning_clip.utils.digests import digest, digest_content
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.files import check_writable, replacing, would_be_lost
+from lightning_clip.utils.guest import plain_float32
+
+VERSION = 1
+DESCRIPTION, TENSORS = "classifier.json", "tensors.safetensors"
+AS_SAVED = "lightning_clip.description"  # the tensors' own copy, against which edits show
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, SafetensorError)
+
+Description = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Classifier:
+    method: Method
+    config: Config  # only task, model, blip and trainer.precision matter
+    backbone: dict[str, object]  # its `identity`: the weights' hash, architecture and preprocessing
+    width: int  # of an embedding
+
+    @property
+    def classes(self) -> list[str]:
+        return self.config.task.classes
+
+    @classmethod
+    def of(cls, run: Run, name: str) -> Self:
+        config = run.config
+        if run.data.captions is not None:  # new images have no labels by which `auto` could choose
+            blip = config.blip.model_copy(update={"preambles": run.data.captions.preambles})
+            config = config.model_copy(update={"blip": blip})
+        return cls(run.methods[name], config, run.data.backbone, run.data.embeddings.shape[1])
+
+    def check_backbone(self, identity: dict[str, object]) -> None:
+        """Refuse other embeddings. A setting that only one side knows is from another release."""
+        for part in sorted(self.backbone.keys() & identity.keys()):
+            fitted, given = {part: self.backbone[part]}, {part: identity[part]}
+            if merge(fitted, given) != merge(given, fitted):
+                raise UserError(
+                    f"The model differs in its {part} from the one that the classifier was fitted "
+                    f"on, {self.config.model.name}. Point --model.name and --model.pretrained at "
+                    "that one."
+                )
+
+    def save(self, folder: str | Path) -> None:
+        """Of the files in `folder`, it replaces only those of a classifier, and if unedited."""
+        _check_replaceable(Path(folder))
+        method, tensors = take_apart(self.method)
+        kept: Any = {"task": True, "model": True, "trainer": {"precision"}}
+        if "test captions" in self.method.uses:
+            kept["blip"] = True
+        description = {
+            "version": VERSION,
+            "method": method,
+            "config": self.config.model_dump(mode="json", include=kept),
+            "backbone": self.backbone,
+            "width": self.width,
+        }
+        data = safetensors.torch.save(tensors, {AS_SAVED: json.dumps(description)})
+        description["tensors"] = digest(data)
+        with (
+            replacing(Path(folder, DESCRIPTION)) as description_file,
+            replacing(Path(folder, TENSORS)) as tensors_file,
+        ):
+            description_file.write_text(json.dumps(description, indent=1), "utf-8")
+            tensors_file.write_bytes(data)
+
+    @classmethod
+    @plain_float32()
+    def load(cls, folder: str | Path) -> Self:
+        if not Path(folder, DESCRIPTION).is_file():
+            raise UserError(f"{folder} has no {DESCRIPTION}. Pass OUTPUT_DIR/classifiers/METHOD.")
+        try:
+            saved = json.loads(Path(folder, DESCRIPTION).read_bytes())
+            if saved["version"] != VERSION:
+                raise UserError(f"{folder} has format {saved['version']}. Upgrade lightning_clip.")
+            data = Path(folder, TENSORS).read_bytes()
+            if digest(data) != saved["tensors"]:
+                raise ValueError(f"{TENSORS} is not the file that was saved")
+            if original := _as_saved(Path(folder)):
+                _check_edits(saved, original, Path(folder))
+            method = put_together(saved["method"], safetensors.torch.load(data))
+            loaded = cls(method, Config(**saved["config"]), saved["backbone"], saved["width"])
+            if not original:
+                loaded._check_class_count(Path(folder))
+            return loaded
+        except UserError:
+            raise
+        except MALFORMED as error:
+            raise UserError(
+                f"{folder}: the classifier is damaged ({_cause(error)}). "
+                f"Undo any edit to {DESCRIPTION}, or copy it again."
+            ) from error
+
+    def _check_class_count(self, folder: Path) -> None:
+        """The tensors of 0.1.0 and 0.2.0 hold no description, so score a row to compare them."""
+        row, uses = torch.eye(1, self.width, dtype=torch.float32), self.method.uses
+        captions = row[:, None].expand(-1, len(self.config.blip.preambles), -1)
+        queries = Queries(
+            row,
+            attributes=torch.tensor([0]) if "test attribute" in uses else None,
+            captions=captions if "test captions" in uses else None,
+        )
+        if (fitted := self.method.score(queries).shape[1]) != len(self.classes):
+            raise _edited(folder, f"lists {len(self.classes)} classes, and {fitted} were fitted")
+
+
+def _as_saved(folder: Path) -> Description | None:
+    with safe_open(folder / TENSORS, "pt") as tensors:
+        return json.loads((tensors.metadata() or {}).get(AS_SAVED, "null"))
+
+
+def _check_edits(saved: Description, original: Description, folder: Path) -> None:
+    """Names may change, and where the models lie. All else is built into the tensors."""
+    task, fitted = saved["config"]["task"], original["config"]["task"]
+    for role in ("classes", "attributes"):
+        names, before = task[role], fitted[role]
+        if len(names) != len(before):
+            raise _edited(folder, f"lists {len(names)} {role}, and {len(before)} were fitted")
+        places = {name: place for place, name in enumerate(before)}
+        if moved := [name for place, name in enumerate(names) if places.get(name, place) != place]:
+            raise _edited(folder, f"has {moved[0]!r} in another place among the {role}")
+
+    def fixed(description: Description) -> Description:
+        config = description["config"]
+        is_renamed = any(task[role] != fitted[role] for role in ("classes", "attributes"))
+        return {name: description[name] for name in ("method", "backbone", "width")} | {
+            "task": None if is_renamed else config["task"],  # names also occur in its prompts
+            "blip": config.get("blip", {}) | {"model": None},
+        }
+
+    if changed := [name for name, value in fixed(saved).items() if value != fixed(original)[name]]:
+        raise _edited(folder, f"differs in its {changed[0]} from what was fitted")
+
+
+def _edited(folder: Path, fault: str) -> UserError:
+    return UserError(
+        f"{folder / DESCRIPTION} {fault}. Undo the edit: classes may be renamed, and any other "
+        "change needs a new fit."
+    )
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}"
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+
+
+def _check_replaceable(folder: Path) -> None:
+    check_writable(folder, "folder")
+    for path in (folder / DESCRIPTION, folder / TENSORS):
+        if path.is_symlink() or (path.exists() and not _is_as_saved(folder)):
+            raise would_be_lost(path, "folder")
+
+
+def _is_as_saved(folder: Path) -> bool:
+    with suppress(OSError, *MALFORMED):
+        saved = json.loads((folder / DESCRIPTION).read_bytes())
+        if saved.pop("tensors") != digest_content(folder / TENSORS):
+            return False
+        if original := _as_saved(folder):
+            return saved == original
+        # In a classifier of 0.1.0 or 0.2.0, an edit shows only in the files' times.
+        return (folder / DESCRIPTION).stat().st_mtime < (folder / TENSORS).stat().st_mtime + 2
+    return False

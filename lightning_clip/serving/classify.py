@@ -1,0 +1,134 @@
+"""Images without labels: embedding them, and applying a saved classifier."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch import Tensor
+
+from lightning_clip.config.load import merge
+from lightning_clip.config.run import Config
+from lightning_clip.config.section import absolute
+from lightning_clip.data.dataset import Dataset
+from lightning_clip.data.layouts import load_unlabelled
+from lightning_clip.data.shards.write import with_addresses
+from lightning_clip.embedding import hardware
+from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.images import encode_dataset
+from lightning_clip.embedding.passes import single_device_trainer
+from lightning_clip.methods.base import UNKNOWN
+from lightning_clip.methods.registry import method_name
+from lightning_clip.models.backbone import load_backbone
+from lightning_clip.serving.classifier import Classifier
+from lightning_clip.serving.module import score
+from lightning_clip.utils.digests import digest, source_lock
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.files import check_writable, replacing, would_be_lost
+
+SPLIT = "test"
+
+FORMAT_VERSION = 1
+
+
+def classify_images(
+    classifier: Classifier, images: Sequence[str], options: Config
+) -> pd.DataFrame | None:
+    """One row per image. Ranks other than 0 get None.
+
+    Whatever was set in `options` holds over the classifier's own config.
+    """
+    method = classifier.method
+    if "test attribute" in method.uses:
+        raise UserError(
+            f"{method_name(method)} needs the true attribute of each image, which new ones lack. "
+            "Use a classifier that does not, such as tie_star or balanced."
+        )
+    saved = classifier.config.model_dump(include={"task", "model", "blip"})
+    fitted_in = classifier.config.trainer.precision
+    is_native = hardware.precision(options.trainer) != "32-true"  # else far slower than float32
+    saved["trainer"] = {"precision": fitted_in if is_native else "32-true"}
+    config = Config(**merge(saved, options.model_dump(exclude_unset=True)))
+    data = encode_images(config, images, classifier)
+    if data is None:
+        return None
+    scores = score(method, data.batches(method, SPLIT), single_device_trainer(config.trainer))
+    return pd.concat([data.table["key"], as_table(scores, classifier.classes)], axis=1)
+
+
+def encode_images(
+    config: Config, images: Sequence[str], classifier: Classifier | None = None
+) -> Encoded | None:
+    """With a classifier: all that it needs, from the weights that it was fitted on."""
+    source = absolute(images[0]) if images else None
+    with source_lock(source, config.cache_dir):
+        table = load_unlabelled(list(images), config.cache_dir)
+        table = with_addresses(table, source, config.cache_dir)
+    table = table.assign(label=UNKNOWN, attribute=UNKNOWN, split=SPLIT, unit=table.index)
+    fitted_on = classifier.backbone if classifier else None
+    backbone = load_backbone(config.model, config.cache_dir, fitted_on)
+    if classifier:
+        classifier.check_backbone(backbone.identity)
+    captioned = [SPLIT] if classifier and "test captions" in classifier.method.uses else []
+    return encode_dataset(
+        config, Dataset(table, config.task, np.zeros((0, 1))), backbone, captioned
+    )
+
+
+def as_table(scores: Tensor, classes: list[str]) -> pd.DataFrame:
+    """`prediction`, and `score:CLASS` for each class."""
+    columns = [f"score:{name}" for name in classes]
+    table = pd.DataFrame(scores.numpy(), columns=columns, copy=False)
+    table.insert(0, "prediction", pd.array(classes, dtype="str")[scores.argmax(1).numpy()])
+    return table
+
+
+def run(config: Config, classifier: Path, images: list[str], output: Path) -> None:
+    if output.suffix.lower() != ".parquet" or output.is_dir():
+        raise UserError(
+            f"{output}: the output is a Parquet file. Give a new name that ends in .parquet."
+        )
+    check_writable(output.parent, "--output")
+    _check_replaceable(output)
+    table = classify_images(Classifier.load(classifier), images, config)
+    if table is None:
+        return
+    table.attrs = {"format_version": FORMAT_VERSION, "checksum": _checksum(table)}
+    with replacing(output) as temporary:
+        table.to_parquet(temporary, index=False)
+        _check_replaceable(output)  # again: the work may have taken hours
+    for name, count in table["prediction"].value_counts().items():
+        print(f"{count:>9,}  {name}")
+    print(f"Predictions: {output}")
+
+
+def _check_replaceable(output: Path) -> None:
+    if output.is_symlink() or (output.exists() and not _is_as_written(output)):
+        raise would_be_lost(output, "--output")
+
+
+def _is_as_written(path: Path) -> bool:
+    """pandas carries `attrs` over to an edited table, so they alone prove nothing."""
+    with suppress(ValueError, LookupError, TypeError, OSError, pa.ArrowException):
+        if pq.read_schema(path).names[:2] != ["key", "prediction"]:  # it may be too large to read
+            return False
+        table = pd.read_parquet(path)
+        if "checksum" in table.attrs:
+            return table.attrs["checksum"] == _checksum(table)
+        # 0.1.0 and 0.2.0 wrote none. Their predictions are those of the scores.
+        scores = table.set_index(["key", "prediction"])
+        return (
+            table.attrs == {"format_version": FORMAT_VERSION}
+            and table.index.equals(pd.RangeIndex(len(table)))
+            and all(name.startswith("score:") for name in scores)
+            and scores.idxmax(axis=1).tolist() == ("score:" + table["prediction"]).tolist()
+        )
+    return False
+
+
+def _checksum(table: pd.DataFrame) -> str:
+    rows = pd.util.hash_pandas_object(table).to_numpy()
+    return digest(repr(list(table)).encode() + rows.tobytes())

@@ -1,0 +1,1 @@
+"""The collect command: many runs as one paper's table."""

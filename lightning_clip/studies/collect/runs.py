@@ -1,0 +1,216 @@
+"""Reading the runs that `predict` saved: a row for each dataset, model and method, over seeds."""
+
+import glob
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+from urllib.parse import urlsplit
+
+import pandas as pd
+import yaml
+
+from lightning_clip.config.load import merge
+from lightning_clip.config.run import Config
+from lightning_clip.data.locations import is_shard, is_url
+from lightning_clip.metrics.schema import FORMAT_VERSION, labels_used, pool_used
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.files import EARLIER
+
+FIGURES = ("worst_group", "mean", "gap", "train_weighted_mean", "mean_of_groups")
+NO_EFFECT = ("batch_size", "num_workers")  # options of `data` that change no result
+
+
+@dataclass(frozen=True)
+class Result:
+    """One method in one run."""
+
+    folder: Path
+    dataset: str
+    data: str  # all that defines the task and its images, but for the seed
+    model: str
+    weights: str  # all that defines the embeddings
+    method: str
+    settings: dict[str, Any]
+    labels: str
+    pool: str
+    seed: int
+    sampled: bool
+    images: int
+    figures: dict[str, float | None]
+
+
+def collect(paths: Iterable[Path]) -> pd.DataFrame:
+    """Only runs that differ in their seed alone are averaged."""
+    results = read_results(paths)
+    if not results:
+        raise UserError("None of these runs has labelled images, so there is nothing to collect.")
+    datasets = _distinct(results, lambda r: r.dataset, lambda r: r.data)
+    models = _distinct(results, lambda r: r.model, lambda r: r.weights)
+    rows = []
+    for cell in _split(results, lambda r: (r.data, r.weights, r.method)):
+        variants = _split(cell, lambda r: canonical(r.settings))
+        for variant in variants:
+            first = variant[0]
+            method = first.method + _differences(first, [others[0] for others in variants])
+            names = {"dataset": datasets[first.data], "model": models[first.weights]}
+            rows.append(names | {"method": method} | _summarise(_one_per_seed(variant)))
+    return pd.DataFrame(rows)
+
+
+def _split(results: list[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
+    parts = defaultdict(list)
+    for result in results:
+        parts[key(result)].append(result)
+    return list(parts.values())
+
+
+def _distinct(
+    results: list[Result], name: Callable[[Result], str], identity: Callable[[Result], str]
+) -> dict[str, str]:
+    """A name for each identity. Those that would share one also get their first run's."""
+    names: dict[str, str] = {}
+    for namesakes in _split(results, name):
+        firsts = [same[0] for same in _split(namesakes, identity)]
+        runs = [first.folder.name for first in firsts]
+        for place, (first, run) in enumerate(zip(firsts, runs, strict=True), start=1):
+            tag = run if runs.count(run) == 1 else f"{run} {place}"
+            names[identity(first)] = name(first) + (f" [{tag}]" if len(firsts) > 1 else "")
+    return names
+
+
+def _differences(result: Result, variants: list[Result]) -> str:
+    names = dict.fromkeys(name for variant in variants for name in variant.settings)
+    differing = [n for n in names if len({canonical(v.settings.get(n)) for v in variants}) > 1]
+    shown = ", ".join(f"{name}={result.settings.get(name, 'default')}" for name in differing)
+    return f" ({shown})" if shown else ""
+
+
+def _one_per_seed(results: list[Result]) -> list[Result]:
+    """A repeat is no further seed: counting it would shrink the spread."""
+    for first, *repeats in _split(results, lambda r: r.seed):
+        if other := next((r for r in repeats if r.figures != first.figures), None):
+            raise UserError(
+                f"{first.folder} and {other.folder} ran {first.method} with the same config and "
+                "seed, and their results differ. The data may have changed; leave one out."
+            )
+    return sorted({result.seed: result for result in results}.values(), key=lambda r: r.seed)
+
+
+def _summarise(results: list[Result]) -> dict[str, Any]:
+    figures = pd.DataFrame([result.figures for result in results], dtype=float)
+    row: dict[str, Any] = {"labels": results[0].labels, "pool": results[0].pool}
+    for name in FIGURES:
+        row |= {name: figures[name].mean(), f"{name}_sd": figures[name].std()}
+    return row | {
+        "images": round(sum(result.images for result in results) / len(results)),
+        "seeds": len(results),
+        "seed_values": " ".join(str(result.seed) for result in results),
+        "seed_varies": _seed_varies(results),
+    }
+
+
+def _seed_varies(results: list[Result]) -> str:
+    """Judged by what differs between the runs."""
+    if len(results) == 1:
+        return ""
+    if len({scored_images(result.folder) for result in results}) > 1:
+        what = "the sample of each group" if results[0].sampled else "the split"
+        return f"{what}, and so the images that are scored"
+    if all(result.figures == results[0].figures for result in results):
+        return "nothing"
+    draws = "the method's own random draws"
+    return f"{draws} or the sample it is fitted on" if results[0].sampled else draws
+
+
+def read_results(paths: Iterable[Path]) -> list[Result]:
+    """From output folders of predict, or folders above them."""
+    return [result for folder in _run_folders(paths) for result in _read(folder)]
+
+
+def scored_images(folder: Path) -> frozenset[str]:
+    try:
+        return frozenset(pd.read_parquet(folder / "predictions.parquet", columns=["key"])["key"])
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read {folder / 'predictions.parquet'}, which shows what the seed varies. "
+            "Run predict again, or leave the folder out."
+        ) from error
+
+
+def canonical(value: Any) -> str:
+    """Equal for equal JSON values, 1 and 1.0 included, and hashable."""
+    return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
+
+
+def _run_folders(paths: Iterable[Path]) -> list[Path]:
+    folders = []
+    for path in paths:
+        found = [path] if path.name == "metrics.json" else _metrics_under(path)
+        if not (found := [file.resolve().parent for file in found if file.is_file()]):
+            raise UserError(f"{path} holds no metrics.json. Give the output folders of predict.")
+        folders += found
+    return list(dict.fromkeys(folders))
+
+
+def _metrics_under(folder: Path) -> list[Path]:
+    """Without the runs that were set aside, nor hidden folders, which hold unfinished ones."""
+    names = glob.glob("**/metrics.json", root_dir=folder, recursive=True)  # noqa: PTH207
+    return [folder / name for name in sorted(names) if EARLIER not in Path(name).parts]
+
+
+def _read(folder: Path) -> list[Result]:
+    try:
+        metrics = json.loads((folder / "metrics.json").read_bytes())
+        config = yaml.safe_load((folder / "config.yaml").read_bytes())
+        config = merge(Config().model_dump(mode="json"), config)  # an older run lacks newer options
+        if metrics["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format is {metrics['format_version']}, not {FORMAT_VERSION}")
+        if not metrics["samples"]["scored"]:
+            log.warning("%s is left out: it has no labelled images.", folder)
+            return []
+        return list(_results(folder, metrics, config))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise UserError(
+            f"{folder} is not a whole run: {cause}. Run predict again, or leave the folder out."
+        ) from error
+
+
+def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> Iterator[Result]:
+    data = {name: value for name, value in config["data"].items() if name not in NO_EFFECT}
+    dataset = _last_part(data["root"] or data["dataset"] or data["metadata"])
+    model = _last_part(config["model"]["name"])
+    if ":" not in config["model"]["name"]:
+        model += f" ({_last_part(config['model']['pretrained'])})"
+    release = metrics.get("release", "0.1.0")  # which did not name itself
+    for name, method in metrics["methods"].items():
+        settings = config["settings"].get(name, {}) | {"release": release}
+        if "captions" in method["uses"]:
+            settings = settings | {f"blip.{key}": value for key, value in config["blip"].items()}
+        yield Result(
+            folder=folder,
+            dataset=dataset if metrics["split"] == "test" else f"{dataset}, {metrics['split']}",
+            data=canonical([data, config["task"]]),
+            model=model,
+            weights=canonical([config["model"], config["trainer"]["precision"]]),
+            method=name,
+            settings=settings,
+            labels=labels_used(method),
+            pool=pool_used(method),
+            seed=config["seed"],
+            sampled=data["max_per_group"] is not None,
+            images=metrics["samples"]["scored"],
+            figures={figure: method[figure] for figure in FIGURES},
+        )
+
+
+def _last_part(location: str) -> str:
+    """A table is made to be shared: no folders, logins or tokens."""
+    parts = PurePath(urlsplit(location).path if is_url(location) else location).parts
+    names = [part for part in parts if not (is_shard(part) or re.fullmatch(r"\*+|\{.*\}", part))]
+    return names[-1] if names else "data"

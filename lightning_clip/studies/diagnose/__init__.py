@@ -1,0 +1,1 @@
+"""The diagnose command: why zero-shot fails on a group."""

@@ -1,0 +1,106 @@
+"""diagnose: why zero-shot fails, as a page, as sentences and in W&B."""
+
+from base64 import b64encode
+from pathlib import Path
+
+from lightning_clip import pipeline
+from lightning_clip.config.run import Config
+from lightning_clip.methods.registry import make_method
+from lightning_clip.report import tracking
+from lightning_clip.report.canvas import save_figure
+from lightning_clip.report.folder import check_output, saving
+from lightning_clip.report.text import Screen, templates
+from lightning_clip.report.tracking import track
+from lightning_clip.studies.diagnose import figures, positions
+from lightning_clip.studies.diagnose.mistakes import candidate_words, error_words, rivalry
+from lightning_clip.studies.diagnose.subject import MIN_IMAGES, Finding, Subject
+from lightning_clip.utils.formats import FORMAT_VERSION, save_json, save_text
+
+PAGE = "diagnose.html"
+DRAW = {
+    "words": figures.words,
+    "rivalry": figures.rivalry,
+    "pca": figures.pca,
+    "modality_gap": figures.modality_gap,
+    "distance_from_mean": figures.distance_from_mean,
+    "mahalanobis": figures.mahalanobis,
+}
+
+
+def run(config: Config) -> None:
+    words = candidate_words(config.diagnose)
+    check_output(config, ["diagnose"])
+    tracking.check(config)
+    dat = make_method("dat", config.settings.get("dat", {}))
+    splits = list(dict.fromkeys([*dat.pool, "val", config.data.evaluate]))
+    data = pipeline.encode(config, [], splits)
+    if data is None:
+        return
+    subject = Subject(data, config.data.evaluate, dat)
+    findings = diagnose(subject, words, config.diagnose.word_prompts)
+    summary = headline(subject)
+    with saving(config, ["diagnose"], data) as (config, staged):
+        write_findings(findings, summary, Path(config.model.name).name, staged / "diagnose")
+    folder = config.output_dir / "diagnose"
+    log_findings(findings, config, folder)
+    print_findings(findings, summary, folder)
+
+
+def diagnose(subject: Subject, words: list[str], templates: list[str]) -> list[Finding]:
+    return [
+        error_words(subject.data, words, templates),
+        rivalry(subject),
+        positions.pca(subject),
+        positions.modality_gap(subject),
+        positions.distance_from_mean(subject),
+        positions.mahalanobis(subject),
+    ]
+
+
+def headline(subject: Subject) -> str:
+    accuracy, worst = subject.accuracy, subject.worst
+    kind = "group" if subject.task.attributes else "class"
+    if accuracy[worst] > min(accuracy.values()):
+        kind += f" with {MIN_IMAGES} images or more"
+    return (
+        f"Zero-shot's worst {kind} is {subject.names[worst]}: {accuracy[worst]:.1%} of its "
+        f"{len(subject.members[worst]):,} {subject.split} images are right."
+    )
+
+
+def write_findings(findings: list[Finding], headline: str, model: str, folder: Path) -> None:
+    pictures = {}
+    for finding in findings:
+        stem = folder / finding.name
+        save_json(stem.with_suffix(".json"), vars(finding))
+        if finding.numbers:
+            png = save_figure(DRAW[finding.name], finding.numbers, stem)
+            pictures[finding.name] = b64encode(png.read_bytes()).decode()
+    template = templates().get_template(PAGE)
+    page = template.render(
+        findings=findings,
+        headline=headline,
+        model=model,
+        version=FORMAT_VERSION,
+        pictures=pictures,
+    )
+    save_text(folder / PAGE, page)
+
+
+def print_findings(findings: list[Finding], headline: str, folder: Path) -> None:
+    screen = Screen()
+    screen.say(headline)
+    for finding in findings:
+        screen.say()
+        screen.say(finding.title, "bold")
+        screen.say(finding.sentence)
+    screen.say()
+    screen.say(f"Figures: {folder / PAGE}", wrap=False)
+
+
+def log_findings(findings: list[Finding], config: Config, folder: Path) -> None:
+    with track(config, job="diagnose") as tracker:
+        for finding in findings:
+            if finding.numbers:
+                tracker.plot(f"diagnose/{finding.name}", folder / f"{finding.name}.png")
+        tracker.files("diagnose", [folder / f"{finding.name}.json" for finding in findings])

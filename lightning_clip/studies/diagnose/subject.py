@@ -1,0 +1,134 @@
+"""What `diagnose` looks at: the groups of the evaluated split, and images to compare them with."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.methods.base import UNKNOWN, Prompts
+from lightning_clip.methods.dat import Dat
+from lightning_clip.methods.parts.references import MIN_REFERENCES
+from lightning_clip.methods.parts.rows import group_names, rows_by_group
+from lightning_clip.utils.errors import UserError
+
+MIN_IMAGES = 5
+"""A smaller group has no distribution to draw, and is called the worst only if all are as small."""
+
+
+class GroupedPool(NamedTuple):
+    """The images that describe each group."""
+
+    source: str  # where they come from, in words
+    members: list[Tensor]  # [G][rows]
+
+
+class Subject:
+    """Groups are numbered as in DAT. They are the classes if no image has an attribute."""
+
+    def __init__(self, data: Encoded, split: str, dat: Dat) -> None:
+        self.split, self.dat = split, dat
+        rows = data.rows([split])
+        labelled = data.column("label", rows) != UNKNOWN
+        if not labelled.any():
+            raise UserError(
+                f"diagnose needs class labels, and no {split} image has one. "
+                "Label some, or set data.evaluate to a split that has them."
+            )
+        if (data.column("attribute", rows[labelled]) == UNKNOWN).all():
+            task = data.task.replace(attributes=[])
+            data = replace(data, prompts=Prompts(task, data.prompts.embed))
+        self.data, self.task = data, data.task
+        self._width = max(len(self.task.attributes), 1)  # groups in each class
+        self.names = group_names(self.task)
+        self.members = self._by_group(rows)  # [G][rows]
+        self.predictions = (data.embeddings @ data.prompts.classes.T).argmax(1)  # [all rows]
+
+    @cached_property
+    def accuracy(self) -> dict[int, float]:
+        """Zero-shot, for the groups that have images, the worst first."""
+        found = {
+            group: float((self.predictions[rows] == self.label_of(group)).double().mean())
+            for group, rows in enumerate(self.members)
+            if len(rows)
+        }
+
+        def rank(group: int) -> tuple[bool, float, int]:
+            size = len(self.members[group])
+            return size < MIN_IMAGES, found[group], -size
+
+        return {group: found[group] for group in sorted(found, key=rank)}
+
+    @property
+    def worst(self) -> int:
+        return next(iter(self.accuracy))
+
+    @cached_property
+    def pool(self) -> GroupedPool:
+        """DAT's pool; failing that, val; failing that, half of the evaluated images."""
+        for splits in (self.dat.pool, ("val",)):
+            others = [split for split in splits if split != self.split]
+            members = self._by_group(self.data.rows(others))
+            if max(map(len, members)) >= MIN_REFERENCES:
+                return GroupedPool(" and ".join(others), members)
+        return GroupedPool(f"half of {self.split}", [self._half(rows) for rows in self.members])
+
+    @cached_property
+    def described(self) -> list[int]:
+        """The groups with enough images in the pool. Empty unless they span two classes."""
+        sizes = map(len, self.pool.members)
+        groups = [group for group, size in enumerate(sizes) if size >= MIN_REFERENCES]
+        return groups if len({self.label_of(group) for group in groups}) > 1 else []
+
+    @property
+    def why_not_described(self) -> str:
+        return f"it needs two images in {self.pool.source} from groups of two classes"
+
+    def label_of(self, group: int) -> int:
+        return group // self._width
+
+    def attribute_of(self, group: int) -> int:
+        return group % self._width
+
+    def held_out(self, group: int) -> Tensor:
+        """A group's evaluated rows, less the units that the pool took from that split."""
+        rows, pooled = self.members[group], torch.cat(self.pool.members)
+        taken = pooled[torch.isin(pooled, self.data.rows([self.split]))]
+        return rows[~torch.isin(self.data.column("unit", rows), self.data.column("unit", taken))]
+
+    def summary(self, group: int) -> dict[str, Any]:
+        count = len(self.members[group])
+        return {"group": self.names[group], "count": count, "accuracy": self.accuracy.get(group)}
+
+    def _half(self, rows: Tensor) -> Tensor:
+        """The rows of every second unit."""
+        units = self.data.column("unit", rows)
+        return rows[torch.isin(units, units.unique()[::2])]
+
+    def _by_group(self, rows: Tensor) -> list[Tensor]:
+        labels, attributes = self.data.column("label", rows), self.data.column("attribute", rows)
+        return [rows[members] for members in rows_by_group(self.task, labels, attributes)]
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str  # of its files, and of the function that draws it
+    title: str
+    sentence: str  # how to read the figure, computed from the data
+    numbers: dict[str, Any]  # JSON values: all that the figure shows. Empty if there is no figure.
+
+    @classmethod
+    def not_drawn(cls, name: str, title: str, reason: str) -> Self:
+        return cls(name, title, f"Not drawn: {reason}.", {})
+
+
+def joined(words: list[str]) -> str:
+    """As in a sentence."""
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def listed(words: list[str]) -> str:
+    return joined([f"“{word}”" for word in words])

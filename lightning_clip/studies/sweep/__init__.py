@@ -1,0 +1,1 @@
+"""The sweep command: a grid over one method's settings."""

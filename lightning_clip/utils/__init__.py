@@ -1,0 +1,1 @@
+"""Plumbing that every other package shares: errors, files, hashes, the cache, the terminal."""

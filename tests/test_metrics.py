@@ -3,11 +3,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import accuracy_score
 
-from lightning_clip.metrics.accuracy import GroupAccuracy
+from lightning_clip.metrics import GroupAccuracy
+from lightning_clip.metrics.accuracy import accuracy_by_group
 
 TWO_RANKS = """
 import json, os, sys, torch, torch.distributed as dist
@@ -27,6 +29,17 @@ os.write(1, json.dumps(found).encode() + b"\\n")
 if not rank:
     os.wait()
 """
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_accuracy_by_group_matches_pandas(shares):
+    rng = np.random.default_rng(0)
+    groups, credit = rng.choice([1, 4, 5, 9], 50), rng.random(50)
+    correct = credit if shares else credit > 0.5
+    found, want = accuracy_by_group(correct, groups), pd.Series(correct).groupby(groups)
+    assert found.groups.tolist() == [1, 4, 5, 9]
+    assert found.counts.tolist() == want.size().tolist()
+    assert found.accuracy.tolist() == pytest.approx(want.mean().tolist())
 
 
 @pytest.mark.parametrize("seed", range(8))

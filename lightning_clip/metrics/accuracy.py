@@ -1,15 +1,16 @@
-"""Accuracy by group: its definition from counts, and the torchmetrics metric that keeps them."""
+"""Accuracy by group: `accuracy_by_group` counts it, and `GroupAccuracy` sums it up over batches.
+
+Nothing here imports the rest of the package, so any layer may use it.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torchmetrics import Metric
-
-SUMMARY = ("worst_group", "mean", "train_weighted_mean", "mean_of_groups")
 
 Over = Literal["groups", "attributes", "classes"]
 
@@ -19,15 +20,26 @@ def ratio(numerator: ArrayLike, denominator: ArrayLike) -> np.ndarray:
     return np.asarray(numerator) / np.where(np.asarray(denominator) > 0, denominator, np.nan)
 
 
-@dataclass(frozen=True)
-class Accuracies:
-    """An empty group, and any figure without images behind it, is NaN."""
+class ByGroup(NamedTuple):
+    """The G groups that have rows, in ascending order."""
 
-    groups: np.ndarray  # [G]
-    worst_group: float
-    mean: float
-    train_weighted_mean: float
-    mean_of_groups: float
+    groups: Tensor  # [G]
+    hits: Tensor  # [G]
+    counts: Tensor  # [G]
+
+    @property
+    def accuracy(self) -> Tensor:  # [G], float64
+        return self.hits.double() / self.counts
+
+
+def accuracy_by_group(correct: Tensor | np.ndarray, groups: Tensor | np.ndarray) -> ByGroup:
+    """`correct` [N] is true or false, or a share from 0 to 1. `groups` [N] are numbers from 0."""
+    correct, groups = torch.as_tensor(correct), torch.as_tensor(groups)
+    credit = correct if correct.is_floating_point() else correct.long()
+    counts = groups.bincount()
+    hits = credit.new_zeros(len(counts)).index_add_(0, groups, credit)
+    filled = counts.nonzero().flatten()
+    return ByGroup(filled, hits[filled], counts[filled])
 
 
 @dataclass(frozen=True)
@@ -59,23 +71,16 @@ class Layout:
         """[C, M + 1] -> [G]"""
         return np.bincount(self.group_of_cell.ravel(), cells.ravel(), len(self.ranked))
 
-    def accuracies(
-        self, hits: np.ndarray, counts: np.ndarray, train_counts: ArrayLike | None
-    ) -> Accuracies:
-        """From hits and counts [C, M + 1], and the training set's counts [C, max(M, 1)]."""
-        weights = np.zeros(counts.shape)
-        if train_counts is not None:
-            train = np.asarray(train_counts).reshape(len(counts), -1)
-            weights[:, : train.shape[1]] = train
-        groups = ratio(self.total(hits), self.total(counts))
-        ranked, weights = groups[self.ranked], self.total(weights)[self.ranked]
-        return Accuracies(
-            groups=groups,
-            worst_group=float(ranked.min()) if len(ranked) else np.nan,
-            mean=float(ratio(hits.sum(), counts.sum())),
-            train_weighted_mean=float(ratio(ranked @ weights, weights.sum())),
-            mean_of_groups=float(ratio(ranked.sum(), len(ranked))),
-        )
+    def summary(self, hits: np.ndarray, counts: np.ndarray, train: np.ndarray) -> dict[str, float]:
+        """From three tables [C, M + 1]. A figure without images behind it is NaN."""
+        ranked = ratio(self.total(hits), self.total(counts))[self.ranked]
+        weights = self.total(train)[self.ranked]
+        return {
+            "worst_group": float(ranked.min()) if len(ranked) else np.nan,
+            "mean": float(ratio(hits.sum(), counts.sum())),
+            "train_weighted_mean": float(ratio(ranked @ weights, weights.sum())),
+            "mean_of_groups": float(ratio(ranked.sum(), len(ranked))),
+        }
 
 
 class GroupAccuracy(Metric):
@@ -105,10 +110,12 @@ class GroupAccuracy(Metric):
         if worst_over not in ("groups", "attributes"):
             raise ValueError(f"worst_over must be groups or attributes, got {worst_over!r}.")
         self.worst_over = worst_over
-        self.train_counts = None
+        self.is_weighted = train_counts is not None
+        self.train_counts = np.zeros((num_classes, num_attributes + 1))
         if train_counts is not None:
-            cells = torch.as_tensor(train_counts).reshape(num_classes, max(num_attributes, 1))
-            self.train_counts = cells.tolist()
+            known = max(num_attributes, 1)
+            cells = torch.as_tensor(train_counts).reshape(num_classes, known)
+            self.train_counts[:, :known] = cells.tolist()
         # Integers: a parent module's cast to bf16 would reach float states.
         for state in ("hits", "counts"):
             zeros = torch.zeros(num_classes, num_attributes + 1, dtype=torch.int64)
@@ -125,21 +132,19 @@ class GroupAccuracy(Metric):
         _check_indices("labels", labels, len(labels), classes)
         _check_indices("attributes", attributes, len(labels), columns - 1)
         scored = labels >= 0
-        cells = (labels.long().clamp(min=0), attributes.long() % columns)  # -1: the last column
-        self.counts.index_put_(cells, scored.long(), accumulate=True)
-        self.hits.index_put_(cells, (scored & (predictions == labels)).long(), accumulate=True)
-
-    def accuracies(self) -> Accuracies:
-        """Every figure in float64, from this rank's counts alone."""
-        hits, counts = self.hits.cpu().numpy(), self.counts.cpu().numpy()
-        return Layout.of(counts, self.worst_over).accuracies(hits, counts, self.train_counts)
+        cells = labels.long() * columns + attributes.long() % columns  # -1: the last column
+        found = accuracy_by_group((predictions == labels)[scored], cells[scored])
+        self.hits.view(-1).index_add_(0, found.groups, found.hits)
+        self.counts.view(-1).index_add_(0, found.groups, found.counts)
 
     def compute(self) -> dict[str, Tensor]:
-        result = self.accuracies()
+        hits, counts = self.hits.cpu().numpy(), self.counts.cpu().numpy()
+        summary = Layout.of(counts, self.worst_over).summary(hits, counts, self.train_counts)
+        dtype = torch.float32 if self.device.type == "mps" else torch.float64  # MPS has no float64
         return {
-            name: torch.tensor(getattr(result, name), dtype=torch.float32, device=self.device)
-            for name in SUMMARY
-            if name != "train_weighted_mean" or self.train_counts is not None
+            name: torch.tensor(value, dtype=dtype, device=self.device)
+            for name, value in summary.items()
+            if self.is_weighted or name != "train_weighted_mean"
         }
 
     def by_group(self) -> tuple[Tensor, Tensor]:

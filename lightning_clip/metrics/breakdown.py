@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lightning_clip.config.task import Task
 from lightning_clip.methods.parts.rows import join_names
-from lightning_clip.metrics.accuracy import SUMMARY, Accuracies, GroupAccuracy, Layout, ratio
+from lightning_clip.metrics.accuracy import GroupAccuracy, Layout, accuracy_by_group, ratio
 from lightning_clip.metrics.intervals import Estimate, Sample
-from lightning_clip.metrics.schema import SMALL, Json, number
+from lightning_clip.metrics.schema import SMALL, SUMMARY, Json, number
 
 BLANK = "(blank)"
 """Stands for a missing attribute or audit value in a group's name."""
@@ -58,10 +58,22 @@ class Groups:
         cells = classes * self.shape[1] + self.attributes
         return np.bincount(cells, weights, self.shape[0] * self.shape[1]).reshape(self.shape)
 
-    def accuracies(self, correct: ArrayLike) -> Accuracies:
-        """From whether each of the N images was right."""
-        hits = self.count_cells(self.labels, np.asarray(correct)[self.scored])
-        return self.layout.accuracies(hits, self.cell_counts, self.train_counts)
+    def summary(self, correct: np.ndarray) -> dict[str, float]:
+        """The figures of SUMMARY, from whether each scored image [S] was right."""
+        task = self.task
+        metric = GroupAccuracy(
+            len(task.classes), len(task.attributes), self.train_counts, task.worst_over
+        )
+        answers = np.where(correct, self.labels, -1)
+        attributes = np.where(self.attributes < len(task.attributes), self.attributes, -1)
+        metric.update(*map(torch.tensor, (answers, self.labels, attributes)))
+        found = metric.compute()
+        return {name: float(found.get(name, np.nan)) for name in SUMMARY}
+
+    def accuracies(self, correct: np.ndarray) -> dict[str, float]:
+        """Of each group that has images, from whether each scored image [S] was right."""
+        found, names = accuracy_by_group(correct, self.index), self.names
+        return dict(zip([names[g] for g in found.groups], found.accuracy.tolist(), strict=True))
 
 
 class Part:
@@ -153,24 +165,14 @@ class Scorer:
     def score(self, correct: np.ndarray) -> Score:
         """From whether each image, labelled or not, was right."""
         correct = correct[self.groups.scored]
-        accuracies = self._accuracies(correct)
+        figures = self.groups.summary(correct)
         worst, mean = self.breakdown.ranked.estimate(correct), self.whole.estimate(correct)
-        summary = {name: number(getattr(accuracies, name)) for name in SUMMARY}
+        summary = {name: number(value) for name, value in figures.items()}
         rest = {
             "mean_interval": list(mean.worst_interval()),
-            "gap": accuracies.mean - accuracies.worst_group,
+            "gap": figures["mean"] - figures["worst_group"],
         }
         return Score(summary | self.breakdown.worst(worst) | rest, worst, mean)
-
-    def _accuracies(self, correct: np.ndarray) -> Accuracies:
-        groups, task = self.groups, self.groups.task
-        metric = GroupAccuracy(
-            len(task.classes), len(task.attributes), groups.train_counts, task.worst_over
-        )
-        answers = np.where(correct, groups.labels, -1)
-        attributes = np.where(groups.attributes < len(task.attributes), groups.attributes, -1)
-        metric.update(*map(torch.tensor, (answers, groups.labels, attributes)))
-        return metric.accuracies()
 
 
 def margins(scores: Tensor) -> Tensor:

@@ -11,10 +11,9 @@ from lightning_clip import __version__
 from lightning_clip.data.dataset import is_parted
 from lightning_clip.embedding.embedded import Encoded, Run
 from lightning_clip.methods.base import Finer, Method
-from lightning_clip.metrics.accuracy import SUMMARY
 from lightning_clip.metrics.audit import audit
 from lightning_clip.metrics.breakdown import Groups, Score, Scorer, confusion, detail, margins
-from lightning_clip.metrics.schema import FORMAT_VERSION, Json, number
+from lightning_clip.metrics.schema import FORMAT_VERSION, SUMMARY, Json, number
 
 TOP = 5
 CHUNK = 8192  # images scored at a time

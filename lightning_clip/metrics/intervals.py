@@ -11,6 +11,8 @@ import numpy as np
 from scipy import sparse
 from scipy.special import betaincinv
 
+from lightning_clip.metrics.accuracy import accuracy_by_group
+
 TAIL = 0.025
 RIVALS = 32
 """A group is compared with this many of the lowest. Fewer than all only widens an interval."""
@@ -22,7 +24,7 @@ class Sample:
     """Images in groups 0..G-1, none empty. Units are independent; a unit's images need not be."""
 
     def __init__(self, groups: np.ndarray, units: np.ndarray) -> None:
-        self.size = int(groups.max()) + 1
+        self.groups, self.size = groups, int(groups.max()) + 1
         _, units = np.unique(units, return_inverse=True)
         # A block is the images of one unit in one group.
         blocks, self.block_of_image, self.block_sizes = np.unique(
@@ -39,7 +41,7 @@ class Sample:
 
     def estimate(self, correct: np.ndarray) -> "Estimate":
         hits = np.bincount(self.block_of_image, correct)
-        accuracy = self.total(hits) / self.counts
+        accuracy = accuracy_by_group(correct, self.groups).accuracy.numpy()
         # Each group gains one imaginary unit that is all right and one that is all wrong. Few
         # units, or few errors, then count as evidence of little about how errors cluster.
         typical = self.total(self.block_sizes**2) / self.counts

@@ -8,6 +8,8 @@ FORMAT_VERSION = 1
 
 Json = dict[str, Any]
 
+SUMMARY = ("worst_group", "mean", "train_weighted_mean", "mean_of_groups")
+
 SMALL = 50
 """A group with fewer units is flagged: its accuracy can be off by 14 points or more."""
 

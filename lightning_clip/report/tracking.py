@@ -15,8 +15,7 @@ import pandas as pd
 
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.embedded import Run
-from lightning_clip.metrics.accuracy import SUMMARY
-from lightning_clip.metrics.schema import Json, labels_used, pool_used
+from lightning_clip.metrics.schema import SUMMARY, Json, labels_used, pool_used
 from lightning_clip.report import wandb_run
 from lightning_clip.report.results import RESULTS, write_results
 from lightning_clip.report.wandb_run import shareable_config

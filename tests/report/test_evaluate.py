@@ -51,10 +51,11 @@ def test_every_figure_matches_scikit_learn(make_run):
 def test_train_weighted_mean_of_a_worked_example():
     task = Task(classes=["a", "b"], attributes=["x", "y"])
     groups = Groups([0, 0, 0, 1, 1], [0, 1, 1, 0, 1], task, [[6, 1], [1, 2]])
-    found = groups.accuracies([True, True, False, False, True])
-    assert found.groups[groups.listed].tolist() == [1, 0.5, 0, 1]
-    assert (found.worst_group, found.mean) == (0, 0.6)
-    assert found.train_weighted_mean == pytest.approx(0.85)
+    correct = np.array([True, True, False, False, True])
+    assert groups.accuracies(correct) == {"a/x": 1, "a/y": 0.5, "b/x": 0, "b/y": 1}
+    found = groups.summary(correct)
+    assert (found["worst_group"], found["mean"]) == (0, 0.6)
+    assert found["train_weighted_mean"] == pytest.approx(0.85)
 
 
 def test_methods_state_their_labels_and_paired_gains(make_run):

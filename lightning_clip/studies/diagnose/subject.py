@@ -12,6 +12,7 @@ from lightning_clip.methods.base import UNKNOWN, Prompts
 from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.parts.references import MIN_REFERENCES
 from lightning_clip.methods.parts.rows import group_names, rows_by_group
+from lightning_clip.metrics.accuracy import accuracy_by_group
 from lightning_clip.utils.errors import UserError
 
 MIN_IMAGES = 5
@@ -49,11 +50,10 @@ class Subject:
     @cached_property
     def accuracy(self) -> dict[int, float]:
         """Zero-shot, for the groups that have images, the worst first."""
-        found = {
-            group: float((self.predictions[rows] == self.label_of(group)).double().mean())
-            for group, rows in enumerate(self.members)
-            if len(rows)
-        }
+        rows, sizes = torch.cat(self.members), torch.tensor(list(map(len, self.members)))
+        correct = self.predictions[rows] == self.data.column("label", rows)
+        by_group = accuracy_by_group(correct, torch.repeat_interleave(sizes))
+        found = dict(zip(by_group.groups.tolist(), by_group.accuracy.tolist(), strict=True))
 
         def rank(group: int) -> tuple[bool, float, int]:
             size = len(self.members[group])

@@ -14,8 +14,7 @@ from lightning_clip import pipeline
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.prepare import refuse_leaks
 from lightning_clip.methods.registry import method_class
-from lightning_clip.metrics.accuracy import SUMMARY
-from lightning_clip.metrics.schema import number
+from lightning_clip.metrics.schema import SUMMARY, number
 from lightning_clip.report import tracking
 from lightning_clip.report.canvas import BLUE, GREY, RED, Numbers, new_figure, save_figure, short
 from lightning_clip.report.folder import check_output, saving

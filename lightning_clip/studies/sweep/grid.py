@@ -16,7 +16,6 @@ from lightning_clip.embedding.embedded import Encoded
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
 from lightning_clip.methods.dat import VARIANT_SETTINGS, Dat, DatStar
 from lightning_clip.methods.parts.rows import stratified_folds
-from lightning_clip.metrics.accuracy import SUMMARY
 from lightning_clip.metrics.breakdown import Groups
 from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.errors import UserError
@@ -145,10 +144,8 @@ def _accuracies(
     rows = data.rows([split])
     labels, attributes = data.column("label", rows), data.column("attribute", rows)
     groups = Groups(labels.numpy(), attributes.numpy(), data.task, data.train_counts)
-    found = [groups.accuracies(row) for row in correct]
-    summaries = pd.DataFrame({name: [getattr(one, name) for one in found] for name in SUMMARY})
-    by_group = pd.DataFrame(np.stack([one.groups for one in found]), columns=groups.names)
-    return summaries, by_group.dropna(axis=1)
+    correct = correct[:, groups.scored]
+    return pd.DataFrame(map(groups.summary, correct)), pd.DataFrame(map(groups.accuracies, correct))
 
 
 def families(methods: list[Method]) -> Iterable[Family]:

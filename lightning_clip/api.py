@@ -18,7 +18,7 @@ from lightning_clip.data.load import dataset_of
 from lightning_clip.embedding.embedded import Encoded
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import Prompts, Queries
-from lightning_clip.methods.registry import make_method, method_name
+from lightning_clip.methods.registry import check_methods, make_method, method_name
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.classify import as_table, classify_images, encode_images
@@ -73,6 +73,7 @@ def fit(
     `splits` says otherwise.
     """
     settings = load_config(config, options | {"methods": [method]})
+    check_methods(settings)
     fitted = make_method(method, settings.settings.get(method, {}))
     if "captions" in fitted.uses:
         raise UserError(f"{method} captions images, so it cannot fit on embeddings. Use predict.")

@@ -16,7 +16,7 @@ from lightning_clip.embedding.passes import single_device_trainer
 from lightning_clip.embedding.prepare import in_shards, list_images, refuse_leaks
 from lightning_clip.embedding.texts import check_prompts
 from lightning_clip.methods.base import Method
-from lightning_clip.methods.registry import make_method
+from lightning_clip.methods.registry import check_methods, make_method
 from lightning_clip.metrics.audit import check_audit
 from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.models.backbone import load_backbone
@@ -69,6 +69,7 @@ def predict(config: Config) -> Results | None:
 
 def encode(config: Config, methods: Sequence[Method], splits: Sequence[str]) -> Encoded | None:
     """Encode `splits` and the methods' pools, on every device. Ranks other than 0 get None."""
+    check_methods(config)
     listed = list_images(config, methods)
     check_audit(config, listed.table)
     backbone = load_backbone(config.model, config.cache_dir)  # before the images, which take long

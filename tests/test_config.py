@@ -60,10 +60,7 @@ def test_settings_merge_and_survive_other_methods():
     [
         ("", ["--data.roto", "x"], "Did you mean '--data.root'"),
         ("data: {roto: x}", [], "Did you mean 'data.root'"),
-        ("", ["--methods", "[dta]"], "Did you mean 'dat'"),
         ("", ["--methods", "[dat,", "tie]"], "Quote a list"),
-        ("settings: {dat: {lambda: 1}}", [], "Did you mean 'lambda_'"),
-        ("settings: {dat: {k: 0}}", [], "settings.dat.k"),
         ("", ["--trainer.devices", "many"], "trainer.devices: got 'many'"),
         ("data: {metadata: gone.csv}", [], "gone.csv: no such file"),
         ("", ["--seed", str(2**64)], "seed: got"),
@@ -98,7 +95,7 @@ def test_braces_in_names_stay_text():
         (["--version"], 0),
         (["predict"], 1),
         (["predict", "--data.dataset", "waterbird"], 1),
-        (["predict", "--config", "demo.yaml", "--settings.dat.kk=1"], 1),
+        (["predict", "--config", "demo.yaml", "--data.roto=1"], 1),
     ],
 )
 def test_help_and_mistakes_need_no_torch(words, status):

@@ -44,9 +44,10 @@ def run_pack(config: Config, output: Path) -> None:
 def run_download(config: Config) -> None:
     from lightning_clip.data.load import list_dataset
     from lightning_clip.embedding import captions
-    from lightning_clip.methods.registry import method_class
+    from lightning_clip.methods.registry import check_methods, method_class
     from lightning_clip.models.backbone import load_backbone
 
+    check_methods(config)
     if source := config.data.source:
         with source_lock(source, config.cache_dir):
             print(f"Data: {len(list_dataset(config).table):,} images")

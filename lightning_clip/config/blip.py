@@ -1,11 +1,10 @@
-"""Options of BLIP captioning and of the BLIP-CLIP vote."""
+"""Options of BLIP captioning."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, StringConstraints, field_validator, model_validator
 
-from lightning_clip.config.section import ModelName, Section, Split
+from lightning_clip.config.section import ModelName, Section
 
 Preambles = Annotated[
     list[Annotated[str, StringConstraints(strip_whitespace=True)]], Field(min_length=1)
@@ -45,18 +44,3 @@ class BlipConfig(Section):
         if value == ["auto"]:
             return "auto"
         return [value] if isinstance(value, str) and value != "auto" else value
-
-
-@dataclass
-class BlipClipSettings:
-    k: PositiveInt | None = None
-    """Neighbours that vote. By default, 31 in the balanced vote and 11 in the plain one."""
-    vote: Literal["balanced", "plain"] = "balanced"
-    """plain is the paper's vote of k images; balanced weighs k distinct captions by class."""
-    merge: Literal["votes", "embeddings"] = "votes"
-    """With several preambles: average their votes, or each image's caption embeddings."""
-    pool: Annotated[tuple[Split, ...], Field(min_length=1)] = ("train",)
-
-    @property
-    def neighbors(self) -> int:
-        return self.k or {"balanced": 31, "plain": 11}[self.vote]

@@ -11,7 +11,6 @@ from pydantic.fields import FieldInfo
 
 from lightning_clip.config.run import Config
 from lightning_clip.config.section import Relative, Section, absolute
-from lightning_clip.methods.registry import checked_settings
 from lightning_clip.utils.errors import UserError, some, suggest
 
 PACKAGE = Path(__file__).parents[1]
@@ -58,8 +57,6 @@ def load_config(source: str | Path | None = None, overrides: Options | None = No
         config = Config.model_validate(options)
     except ValidationError as error:
         raise UserError(f"{source}: " * bool(source) + _explain(error)) from error
-    for name in dict.fromkeys([*config.methods, *config.settings]):
-        checked_settings(name, config.settings.get(name, {}))
     for option in ("root", "metadata"):
         _check_exists(f"data.{option}", getattr(config.data, option))
     return config.read_from(path) if path else config

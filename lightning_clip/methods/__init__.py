@@ -1,5 +1,5 @@
-"""Tensors in, scores out: no Lightning and no I/O.
+"""Tensors in, scores out. Each method's settings stand beside its maths.
 
-`base` says what a method is, and `prompts` gives it the task as tensors. Every other file here
-holds the method that it is named after; `parts` holds their building blocks.
+`base` says what a method is, `registry` names the built-in ones, and `storage` saves a fitted one.
+`parts` holds the building blocks that several methods share.
 """

@@ -3,19 +3,26 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from lightning_clip.methods.balanced import Balanced, HeldOut
-from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Prompts, Queries
+from lightning_clip.methods.base import (
+    UNKNOWN,
+    Method,
+    Pool,
+    Prompts,
+    Queries,
+    Splits,
+    Stored,
+)
 from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.references import MIN_REFERENCES
 from lightning_clip.methods.parts.rows import FOLDS, rows_by_group
-from lightning_clip.methods.registry import BalancedSettings
 from lightning_clip.methods.zero_shot import GroupPrompts, ZeroShot
 from lightning_clip.utils.console import log
 
@@ -29,15 +36,20 @@ Candidate = tuple[str, Method, Tensor]
 
 
 @dataclass
-class Auto(BalancedSettings, Method):
-    uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
+class Auto(Method):
+    uses = frozenset({"class", "attribute"})
+
+    pool: Splits = ("train", "val")
+
+    choice = Stored[str]("choice")
+    chosen = Stored[Method]("chosen")
+    worst_groups = Stored[dict[str, float]]("worst_groups")  # each candidate's, cross-validated
 
     def check_pool(self, labels: Tensor) -> None:
         """Any will do, even an empty one."""
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        self.chosen: Method
-        self.worst_groups: dict[str, float] = {}  # each candidate's, cross-validated
+        self.worst_groups = {}
         if (pool.labels == UNKNOWN).all():
             self.choice, self.chosen = "label_free", LabelFree(self.pool).fit(prompts, pool)
         else:

@@ -6,16 +6,23 @@
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Prompts, Queries
+from lightning_clip.methods.base import (
+    UNKNOWN,
+    Method,
+    Pool,
+    Prompts,
+    Queries,
+    Splits,
+    Stored,
+)
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
 from lightning_clip.methods.parts.rows import by_blocks
-from lightning_clip.methods.registry import BalancedSettings
 
 
 class HeldOut(NamedTuple):
@@ -27,8 +34,15 @@ class HeldOut(NamedTuple):
 
 
 @dataclass
-class Balanced(BalancedSettings, Method):
-    uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
+class Balanced(Method):
+    uses = frozenset({"class", "attribute"})
+
+    pool: Splits = ("train", "val")
+
+    prior = Stored[LabelFree]("prior")
+    seen = Stored[Tensor]("seen")  # [K], the classes that have a labelled image
+    weight = Stored[Tensor]("weight")  # [D + K, K]
+    bias = Stored[Tensor]("bias")  # [K]
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self.cross_fit(prompts, pool)
@@ -44,12 +58,12 @@ class Balanced(BalancedSettings, Method):
         self.prior = LabelFree()
         prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes))
 
-        self.seen, labels = labelled.labels.unique(return_inverse=True)  # K classes have an image
+        self.seen, labels = labelled.labels.unique(return_inverse=True)
         in_pool = has_label.nonzero().flatten()
         model = GroupDiscriminant(
             replace(labelled, labels=labels), lambda rows: prior(in_pool[rows])[:, self.seen]
         )
-        self.weight, self.bias, logits = model.solve()  # [D + K, K], [K]
+        self.weight, self.bias, logits = model.solve()
         return HeldOut(labelled[model.held_rows], model.held_folds, self.seen[logits.argmax(1)])
 
     def score(self, queries: Queries) -> Tensor:
@@ -66,4 +80,4 @@ class Balanced(BalancedSettings, Method):
 
 @dataclass
 class BalancedStar(Balanced):
-    uses: ClassVar[frozenset[Input]] = frozenset({"class"})
+    uses = frozenset({"class"})

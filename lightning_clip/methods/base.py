@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -20,6 +21,13 @@ UNKNOWN = -1
 """A class or attribute that is blank, or that the method did not declare."""
 
 Input = Literal["class", "attribute", "test attribute", "captions", "test captions"]
+
+# Types for settings, which are checked against their annotations.
+Splits = Annotated[tuple[Split, ...], Field(min_length=1)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -113,11 +121,30 @@ class Queries:
     captions: Tensor | None = None  # [N, P, D], only with "test captions"
 
 
+class Stored(Generic[T]):
+    """An attribute that `fit` sets, and the name under which saved classifiers hold it.
+
+    After `weight = Stored[Tensor]("weight")`, the attribute may be renamed and the text may not.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, method: object, owner: type) -> T:
+        if method is None or self.name not in vars(method):
+            raise AttributeError(f"{owner.__name__} has no {self.name} before it is fitted.")
+        return vars(method)[self.name]
+
+    def __set__(self, method: object, value: T) -> None:
+        vars(method)[self.name] = value
+
+
 class Method(ABC):
     """A dataclass whose fields are its settings.
 
     The attributes that `fit` sets are the classifier, and are saved: tensors, JSON values or other
     methods. Those that start with an underscore are derived, and must be rebuilt on demand.
+    A built-in method declares each saved attribute as `Stored`.
     """
 
     uses: ClassVar[frozenset[Input]] = frozenset()
@@ -148,6 +175,14 @@ class Method(ABC):
                 f"Move some there, or set settings.{name}.pool to another split that is not scored."
             )
 
+    def need_attributes(self, task: Task) -> None:
+        if not task.attributes:
+            name = method_name(self)
+            raise UserError(
+                f"{name} needs the values of the spurious attribute, and the task has none. "
+                f"List them in task.attributes, or take {name} out of methods."
+            )
+
     @abstractmethod
     def fit(self, prompts: Prompts, pool: Pool) -> Self: ...
 
@@ -166,7 +201,7 @@ class Method(ABC):
         return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
 
     def state(self) -> dict[str, Any]:
-        """What `fit` set."""
+        """What `fit` set, by the names under which it is saved."""
         settings = self.settings()
         return {
             name: value

@@ -7,14 +7,14 @@ order of the pool then never decides which of several equal captions is a neighb
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Literal, Self
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lightning_clip.config.blip import BlipClipSettings
-from lightning_clip.methods.base import Input, Method, Pool, Prompts, Queries
+from lightning_clip.methods.base import Method, Pool, Prompts, Queries, Splits, Stored
 from lightning_clip.methods.parts.attributes import attribute_span
 from lightning_clip.methods.parts.effects import without
 from lightning_clip.methods.parts.rows import by_blocks
@@ -27,7 +27,24 @@ MIN_WEIGHT = 1e-6  # so that neighbours that are all equally far still vote
 
 
 @dataclass
-class BlipClip(BlipClipSettings, Method):
+class BlipClip(Method):
+    k: PositiveInt | None = None
+    """Neighbours that vote. By default, 31 in the balanced vote and 11 in the plain one."""
+    vote: Literal["balanced", "plain"] = "balanced"
+    """plain is the paper's vote of k images; balanced weighs k distinct captions by class."""
+    merge: Literal["votes", "embeddings"] = "votes"
+    """With several preambles: average their votes, or each image's caption embeddings."""
+    pool: Splits = ("train",)
+
+    captions = Stored[Tensor]("captions")  # [R, D], the distinct ones, set after set
+    sizes = Stored[list[int]]("sizes")  # of each set
+    counts = Stored[Tensor]("counts")  # [R, C], the images of each class that got the caption
+    spurious = Stored[Tensor]("spurious")  # [K, D], directions to ignore
+
+    @property
+    def neighbors(self) -> int:
+        return self.k or {"balanced": 31, "plain": 11}[self.vote]
+
     @abstractmethod
     def queries(self, queries: Queries) -> Tensor:
         """[N, sets, D]: what is compared with each set of captions."""
@@ -47,9 +64,9 @@ class BlipClip(BlipClipSettings, Method):
         labels, count = pool.labels, len(prompts.task.classes)
         sets = [_distinct(rows, labels, count) for rows in self._sets(pool.captions).unbind(1)]
         self.sizes = [len(captions) for captions, _ in sets]
-        self.captions = torch.cat([captions for captions, _ in sets])  # [R, D], set after set
-        self.counts = torch.cat([counts for _, counts in sets])  # [R, C]
-        # [K, D]; the attributes' words say which directions to ignore, so no label is needed.
+        self.captions = torch.cat([captions for captions, _ in sets])
+        self.counts = torch.cat([counts for _, counts in sets])
+        # The attributes' words say which directions to ignore, so no label is needed.
         self.spurious = attribute_span(prompts) if self.vote == "balanced" else self.captions[:0]
         vars(self).pop("_indices", None)  # an earlier fit's
         return self
@@ -90,7 +107,7 @@ class BlipClip(BlipClipSettings, Method):
 class BlipClipImage(BlipClip):
     """Image to caption. Only the pool is captioned."""
 
-    uses: ClassVar[frozenset[Input]] = frozenset({"class", "captions"})
+    uses = frozenset({"class", "captions"})
 
     def queries(self, queries: Queries) -> Tensor:
         return queries.embeddings[:, None].expand(-1, len(self.sizes), -1)
@@ -100,7 +117,7 @@ class BlipClipImage(BlipClip):
 class BlipClipCaption(BlipClip):
     """Caption to caption."""
 
-    uses: ClassVar[frozenset[Input]] = frozenset({"class", "captions", "test captions"})
+    uses = frozenset({"class", "captions", "test captions"})
 
     def queries(self, queries: Queries) -> Tensor:
         assert queries.captions is not None

@@ -12,15 +12,24 @@ geometric mean over many herdings, unless `herdings` is 1.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from lightning_clip.config.task import Task
-from lightning_clip.methods.base import Input, Method, Pool, Prompts, Queries
+from lightning_clip.methods.base import (
+    Method,
+    NonNegative,
+    Pool,
+    Prompts,
+    Queries,
+    Splits,
+    Stored,
+)
 from lightning_clip.methods.parts.attributes import attribute_embeddings
 from lightning_clip.methods.parts.references import (
     MIN_REFERENCES,
@@ -29,11 +38,11 @@ from lightning_clip.methods.parts.references import (
     geometric_mean,
 )
 from lightning_clip.methods.parts.rows import by_blocks, group_names, nearest_prompts, rows_by_group
-from lightning_clip.methods.registry import DatSettings, DatStarSettings, method_name
+from lightning_clip.methods.registry import method_name
 from lightning_clip.methods.zero_shot import group_cosines, group_embeddings
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some, suggest
-from sphere_knn import DensityIndex, Estimator
+from sphere_knn import DensityIndex, Estimator, Metric
 
 EPSILON = 1e-6
 HERDINGS, FEW_GROUPS = 128, 32  # more groups get a quarter of the herdings, to save time
@@ -42,8 +51,34 @@ VARIANT_SETTINGS = ("k", "lambda_", "estimator", "metric", "aggregation", "short
 
 
 @dataclass
-class Dat(DatSettings, Method):
-    uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
+class Dat(Method):
+    uses = frozenset({"class", "attribute"})
+
+    n: Annotated[int, Field(ge=2)] = 56
+    """References per group."""
+    herdings: PositiveInt | Literal["auto"] = "auto"
+    """Choices of references to average over. 1 is the paper's method, with nothing added."""
+    shortlist: PositiveInt = 8
+    """Groups in which each image's density is measured. In any others it is estimated."""
+    k: PositiveInt = 10
+    """Neighbours in the density estimate."""
+    lambda_: NonNegative = 10.0
+    """How strongly sparseness lowers a group's score."""
+    estimator: Estimator = "slof"
+    metric: Metric = "tangent"
+    aggregation: Literal["full", "max", "average"] = "full"
+    """A class scores as its best group, as its average, or as the higher of the two."""
+    pool: Splits = ("train",)
+
+    classes = Stored[Tensor]("classes")  # [C, D]
+    groups = Stored[Tensor]("groups")  # [C, M, D]
+    # The fields of `References`.
+    bank = Stored[Tensor]("bank")
+    owners = Stored[Tensor]("owners")
+    centres = Stored[Tensor]("centres")
+    picks = Stored[Tensor]("picks")
+    sizes = Stored[list[int]]("sizes")
+    sets = Stored[list[int]]("sets")
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self.check_pool(pool.labels)
@@ -53,8 +88,7 @@ class Dat(DatSettings, Method):
 
     def fit_groups(self, prompts: Prompts, pool: Pool, members: list[Tensor]) -> Self:
         """Fit on each group's rows of the pool, unchecked."""
-        self.classes = prompts.classes  # [C, D]
-        self.groups = group_embeddings(prompts)  # [C, M, D]
+        self.classes, self.groups = prompts.classes, group_embeddings(prompts)
         usual = HERDINGS if len(members) <= FEW_GROUPS else HERDINGS // 4
         herdings = usual if self.herdings == "auto" else self.herdings
         if herdings == 1:
@@ -140,7 +174,7 @@ class Dat(DatSettings, Method):
 
     @cached_property
     def _references(self) -> References:
-        return References(*(getattr(self, field.name) for field in fields(References)))
+        return References(self.bank, self.owners, self.centres, self.picks, self.sizes, self.sets)
 
     @cached_property
     def _index(self) -> DensityIndex:
@@ -211,8 +245,13 @@ def _double(values: Tensor) -> Tensor:
 
 
 @dataclass
-class DatStar(DatStarSettings, Dat):
-    uses: ClassVar[frozenset[Input]] = frozenset({"class"})
+class DatStar(Dat):
+    """DAT without attribute labels: each image gets the attribute whose prompt is nearest."""
+
+    uses = frozenset({"class"})
+
+    wordings: tuple[str, ...] = ()
+    """Those of task.attribute_wordings to infer the attribute by. By default, all."""
 
     def check(self, task: Task) -> None:
         known = [word for words in task.attribute_wordings.values() for word in words]

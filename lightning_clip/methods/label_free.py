@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lightning_clip.methods.base import Method, Pool, Prompts, Queries
+from lightning_clip.config.section import Split
+from lightning_clip.methods.base import Method, Pool, Prompts, Queries, Stored
 from lightning_clip.methods.parts.attributes import attribute_span, with_attributes
 from lightning_clip.methods.parts.effects import SoftModel, without
 from lightning_clip.methods.parts.rows import (
@@ -25,7 +26,6 @@ from lightning_clip.methods.parts.rows import (
     random_rows,
     stratified_folds,
 )
-from lightning_clip.methods.registry import LabelFreeSettings
 
 LOGIT_SCALE = 100  # CLIP's own
 MIN_LOGIT = -50  # keeps probabilities clear of float32's denormal range
@@ -37,7 +37,15 @@ SUPPRESSION = 10
 
 
 @dataclass
-class LabelFree(LabelFreeSettings, Method):
+class LabelFree(Method):
+    pool: tuple[Split, ...] = ("train", "val")
+    """Images to adapt to, without their labels. With none, only the prompts are used."""
+
+    weight = Stored[Tensor]("weight")  # [D, S], for the S finest names
+    bias = Stored[Tensor]("bias")  # [S]
+    parents = Stored[Tensor]("parents")  # [S], the class of each
+    class_count = Stored[int]("class_count")
+
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self._adapt(prompts, pool)
         return self
@@ -96,7 +104,7 @@ class LabelFree(LabelFreeSettings, Method):
         names, self.parents = _finest_names(prompts)  # [S, D], [S]
         self.class_count = len(prompts.task.classes)
         spurious = attribute_span(prompts)
-        self.weight = LOGIT_SCALE * without(names, spurious).T.contiguous()  # [D, S]
+        self.weight = LOGIT_SCALE * without(names, spurious).T.contiguous()
         self.bias = torch.zeros(len(names))
         if len(pool) < 2:
             return None

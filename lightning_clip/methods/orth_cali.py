@@ -6,25 +6,35 @@ P removes the span of the spurious prompts, and Q is `_pair_scatter` of the cand
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.config.task import Task, fill
-from lightning_clip.methods.base import Pool, Prompts
+from lightning_clip.methods.base import NonNegative, Pool, Prompts
 from lightning_clip.methods.parts.effects import orthonormal, without
-from lightning_clip.methods.parts.rows import need_attributes
-from lightning_clip.methods.registry import OrthCaliSettings
 from lightning_clip.methods.zero_shot import ZeroShot
+
+ClassTemplates = tuple[Annotated[str, Field(pattern=r"\{class\}")], ...]
 
 
 @dataclass
-class OrthCali(OrthCaliSettings, ZeroShot):
+class OrthCali(ZeroShot):
+    class_prompts: ClassTemplates = ()
+    """By default, the task's."""
+    spurious: tuple[str, ...] = ()
+    """Prompts whose span is removed. By default, the attribute prompts."""
+    candidates: ClassTemplates = ()
+    """Prompts that should score alike within a class. By default, the group prompts."""
+    lambda_: NonNegative = 1000.0
+    """Strength of the calibration."""
+
     def check(self, task: Task) -> None:
         if not (self.spurious and self.candidates):
-            need_attributes("orth_cali", task)
+            self.need_attributes(task)
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         spurious = prompts.embed(self.spurious) if self.spurious else prompts.attributes

@@ -1,17 +1,26 @@
 """Logistic regressions on standardised embeddings: the linear probe and DFR."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Annotated, Self
 
 import numpy as np
 import torch
+from pydantic import Field, PositiveInt
 from scipy.optimize import minimize
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_clip.config.task import Task
-from lightning_clip.methods.base import Input, Method, Pool, Prompts, Queries
+from lightning_clip.methods.base import (
+    Method,
+    Pool,
+    Positive,
+    Prompts,
+    Queries,
+    Splits,
+    Stored,
+)
 from lightning_clip.methods.parts.rows import (
     SAMPLE,
     blocks,
@@ -21,16 +30,20 @@ from lightning_clip.methods.parts.rows import (
     rows_by_group,
     stratified_folds,
 )
-from lightning_clip.methods.registry import DfrSettings, LinearProbeSettings, method_name
+from lightning_clip.methods.registry import method_name
 from lightning_clip.utils.errors import UserError
 
 NEVER = -1e4  # the logit of a class that has no labelled image
-
 MAX_STEPS = 1000
 MAX_LOGITS = 2**24  # images times classes, of which scikit-learn holds several copies
 
 
 class Probe(Method):
+    centre = Stored[Tensor]("centre")  # [D]
+    spread = Stored[Tensor]("spread")  # [D]
+    weight = Stored[Tensor]("weight")  # [C, D]
+    bias = Stored[Tensor]("bias")  # [C]
+
     def score(self, queries: Queries) -> Tensor:
         def logits(embeddings: Tensor) -> Tensor:
             return self.standardised(embeddings) @ self.weight.T + self.bias
@@ -70,8 +83,12 @@ def coefficients_of(model: LogisticRegression) -> Tensor:
 
 
 @dataclass
-class LinearProbe(LinearProbeSettings, Probe):
-    uses: ClassVar[frozenset[Input]] = frozenset({"class"})
+class LinearProbe(Probe):
+    uses = frozenset({"class"})
+
+    pool: Splits = ("train",)
+    c: Positive = 1.0
+    """Inverse strength of the L2 penalty."""
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self.check_pool(pool.labels)
@@ -110,8 +127,18 @@ class LinearProbe(LinearProbeSettings, Probe):
 
 
 @dataclass
-class Dfr(DfrSettings, Probe):
-    uses: ClassVar[frozenset[Input]] = frozenset({"class", "attribute"})
+class Dfr(Probe):
+    """Deep feature reweighting: the mean of sparse fits on samples with equal groups."""
+
+    uses = frozenset({"class", "attribute"})
+
+    cs: Annotated[tuple[Positive, ...], Field(min_length=1)] = (1, 0.7, 0.3, 0.1, 0.07, 0.03, 0.01)
+    """Inverse strengths of the L1 penalty to choose from."""
+    draws: PositiveInt = 20
+    """Balanced samples whose fits are averaged."""
+    pool: Splits = ("train", "val")
+
+    chosen_c = Stored[float]("chosen_c")
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         """Train gives the standardisation and val the fit; where one is missing, the other does."""

@@ -7,22 +7,32 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.config.task import Task
-from lightning_clip.methods.base import Method, Pool, Prompts, Queries
+from lightning_clip.methods.base import Method, Pool, Prompts, Queries, Stored
 from lightning_clip.methods.parts.effects import orthonormal, span_of_differences, without
-from lightning_clip.methods.parts.rows import by_blocks, need_attributes
-from lightning_clip.methods.registry import Pairs, RoboShotSettings
+from lightning_clip.methods.parts.rows import by_blocks
+
+Pairs = tuple[tuple[str, str], ...]
 
 
 @dataclass
-class RoboShot(RoboShotSettings, Method):
+class RoboShot(Method):
+    harmful: Pairs = ()
+    """Pairs of prompts whose difference is removed. By default, the attribute prompts."""
+    helpful: Pairs = ()
+    """Pairs of prompts whose difference is doubled."""
+
+    classes = Stored[Tensor]("classes")  # [C, D]
+    removed = Stored[Tensor]("removed")  # [K, D], orthonormal
+    amplified = Stored[Tensor]("amplified")  # likewise
+
     def check(self, task: Task) -> None:
         if not (self.harmful or self.helpful):
-            need_attributes("roboshot", task)
+            self.need_attributes(task)
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        self.classes = prompts.classes  # [C, D]
+        self.classes = prompts.classes
         if self.harmful or not prompts.task.attributes:
-            self.removed = _directions(prompts, self.harmful)  # [K, D]
+            self.removed = _directions(prompts, self.harmful)
         else:
             self.removed = span_of_differences(prompts.attributes)
         self.amplified = _directions(prompts, self.helpful)

@@ -5,30 +5,43 @@ cosine to it of the pool's images of that attribute.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 from torch import Tensor
 
 from lightning_clip.config.task import Task
-from lightning_clip.methods.base import UNKNOWN, Input, Method, Pool, Prompts, Queries
-from lightning_clip.methods.parts.rows import by_blocks, nearest_prompts, need_attributes
-from lightning_clip.methods.registry import TrainPoolSettings, method_name
+from lightning_clip.methods.base import (
+    UNKNOWN,
+    Method,
+    Pool,
+    Prompts,
+    Queries,
+    Splits,
+    Stored,
+)
+from lightning_clip.methods.parts.rows import by_blocks, nearest_prompts
 from lightning_clip.utils.errors import UserError
 
 
 @dataclass
-class Tie(TrainPoolSettings, Method):
-    uses: ClassVar[frozenset[Input]] = frozenset({"attribute", "test attribute"})
+class Tie(Method):
+    uses = frozenset({"attribute", "test attribute"})
+
+    pool: Splits = ("train",)
+
+    classes = Stored[Tensor]("classes")  # [C, D]
+    attributes = Stored[Tensor]("attributes")  # [M, D]
+    shifts = Stored[Tensor]("shifts")  # [M]; 0 for an attribute with no image
 
     def check(self, task: Task) -> None:
-        need_attributes(method_name(self), task)
+        self.need_attributes(task)
 
     def check_pool(self, labels: Tensor) -> None:
         self.need_images(len(labels))
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self.check_pool(pool.labels)
-        self.classes, self.attributes = prompts.classes, prompts.attributes  # [C, D], [M, D]
+        self.classes, self.attributes = prompts.classes, prompts.attributes
         attributes = self.attributes_of(pool)
         known = attributes != UNKNOWN
         if not known.any():
@@ -45,7 +58,7 @@ class Tie(TrainPoolSettings, Method):
         )
         totals = own.bincount(weights=cosines[known], minlength=len(self.attributes))
         counts = own.bincount(minlength=len(self.attributes))
-        self.shifts = totals / counts.clamp_min(1)  # [M]; 0 for an attribute with no image
+        self.shifts = totals / counts.clamp_min(1)
         return self
 
     def attributes_of(self, images: Pool | Queries) -> Tensor:
@@ -65,7 +78,9 @@ class Tie(TrainPoolSettings, Method):
 
 @dataclass
 class TieStar(Tie):
-    uses: ClassVar[frozenset[Input]] = frozenset()
+    """TIE without attribute labels: each image gets the attribute whose prompt is nearest."""
+
+    uses = frozenset()
 
     def attributes_of(self, images: Pool | Queries) -> Tensor:
         return nearest_prompts(images.embeddings, self.attributes)

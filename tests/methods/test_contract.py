@@ -1,13 +1,16 @@
 """What every method promises, on ordinary pools and on awkward ones."""
 
+import inspect
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from lightning_clip.methods.base import UNKNOWN
+from lightning_clip.methods.base import UNKNOWN, Stored
 from lightning_clip.methods.registry import CATALOG, checked_settings, make_method
 from lightning_clip.methods.storage import put_together, take_apart
 from lightning_clip.utils.errors import UserError
@@ -31,6 +34,33 @@ def test_a_fit_repeats_and_survives_saving(world, name):
     description, tensors = take_apart(method)
     restored = put_together(json.loads(json.dumps(description)), tensors)
     assert torch.equal(world.scores(restored.to(torch.device("cpu"))), scores)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_all_that_is_saved_has_a_declared_name(world, name):
+    method = world.fit(name)
+    members = inspect.getmembers_static(type(method), lambda member: isinstance(member, Stored))
+    assert method.state().keys() == {stored.name for _, stored in members}
+
+
+def test_a_renamed_attribute_finds_what_was_saved(world, monkeypatch):
+    method = world.fit("zero_shot")
+    saved = take_apart(method)
+    monkeypatch.delattr(type(method), "classes")
+    monkeypatch.setattr(type(method), "texts", Stored("classes"), raising=False)
+    renamed = put_together(*saved)
+    assert torch.equal(renamed.texts, world.prompts.classes)
+    renamed.texts = -renamed.texts
+    assert torch.equal(take_apart(renamed)[1]["classes"], -world.prompts.classes)
+
+
+def test_titles_need_no_torch():
+    code = (
+        "import sys; from lightning_clip.methods.registry import method_title as title; "
+        "print(title('dat_star'), title('my.methods.Head'), 'torch' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == ["DAT*", "Head", "False"]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -9,7 +9,6 @@ from torch import Tensor
 from lightning_clip.methods.parts.rows import blocks
 
 SOFT_RIDGE = 2  # pulls a name that few images are guessed to have towards the centre
-
 MIN_LENGTH = 1e-4  # a shorter remainder is rounding, not a direction
 
 

@@ -19,9 +19,7 @@ MIN_LOANS = 8  # sets of a group that borrows
 REFERENCES_PER_START = 16  # herdings from a single random image often merge
 HALF_TRUST_SIZE = 8  # the mean of a group this small counts as much as what the others suggest
 CLASS_RIDGE = 1  # where class and attribute always go together, the attribute gets the credit
-
 MAX_GRAM_ROWS = 4096  # up to which all herdings read one table of the rows' products
-
 MIN_SQUARE = 1e-6  # of a distance, as in `sphere_knn`
 
 

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from lightning_clip.config.task import Task
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.utils.errors import UserError
 
 BLOCK = 2**22  # values in one intermediate tensor
-
 FOLDS = 5
 SAMPLE = 20_000  # rows that a model of unlabelled images is learnt from
 
@@ -116,11 +114,3 @@ def best_by_parent(scores: Tensor, parents: Tensor, count: int) -> Tensor:
     """[N, S] -> [N, count]: for each class or attribute, the best score of its finer names."""
     best = scores.new_empty(len(scores), count)
     return best.scatter_reduce(1, parents.expand_as(scores), scores, "amax", include_self=False)
-
-
-def need_attributes(name: str, task: Task) -> None:
-    if not task.attributes:
-        raise UserError(
-            f"{name} needs the values of the spurious attribute, and the task has none. "
-            f"List them in task.attributes, or take {name} out of methods."
-        )

@@ -23,8 +23,9 @@ from lightning_clip.data.load import load_dataset
 from lightning_clip.embedding.embedded import Encoded
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts
-from lightning_clip.methods.parts.rows import even_rows, generator, group_accuracies
+from lightning_clip.methods.parts.rows import even_rows, generator
 from lightning_clip.methods.registry import CATALOG, make_method
+from lightning_clip.metrics.accuracy import accuracy_by_group
 from lightning_clip.models.backbone import load_backbone
 
 NAMES = [name for name in CATALOG if not name.startswith("blip")]
@@ -71,7 +72,8 @@ class Bench:
         """Worst-group and plain accuracy in percent, averaged over the runs' predictions."""
         rows = self.data.rows([self.split])
         hits = [predictions == self.data.column("label", rows) for predictions in runs]
-        worst = np.mean([group_accuracies(correct, self.groups(rows)).min() for correct in hits])
+        by_group = [accuracy_by_group(correct, self.groups(rows)) for correct in hits]
+        worst = np.mean([groups.accuracy.min() for groups in by_group])
         return f"{100 * worst:.1f} / {100 * torch.stack(hits).float().mean():.1f}"
 
     def all_labels(self) -> dict[str, str]:

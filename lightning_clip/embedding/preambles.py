@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product, takewhile
-from statistics import fmean
 
 import pandas as pd
 import torch
@@ -16,6 +15,7 @@ from lightning_clip.methods.base import UNKNOWN, Pool, Prompts, Queries
 from lightning_clip.methods.blip_clip import BlipClipCaption, BlipClipImage
 from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.rows import even_rows, stratified_folds
+from lightning_clip.metrics.accuracy import accuracy_by_group
 from lightning_clip.utils.errors import UserError
 
 ABOUT_A_NOUN = [
@@ -108,5 +108,5 @@ def merit(prompts: Prompts, sample: Sample, captions: Tensor) -> float:
         if not held.all():  # as it is when one unit fills the sample
             queries = Queries(pool.embeddings[held], captions=captions[held, None])
             votes[held] += method.remember(prompts, pool[~held]).score(queries) / len(methods)
-    shares = votes.gather(1, pool.labels[:, None])
-    return fmean(shares[sample.groups == group].mean() for group in sample.groups.unique())
+    shares = votes.gather(1, pool.labels[:, None])[:, 0]
+    return float(accuracy_by_group(shares, sample.groups).accuracy.mean())

@@ -24,6 +24,7 @@ from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.references import MIN_REFERENCES
 from lightning_clip.methods.parts.rows import FOLDS, rows_by_group
 from lightning_clip.methods.zero_shot import GroupPrompts, ZeroShot
+from lightning_clip.metrics.accuracy import accuracy_by_group
 from lightning_clip.utils.console import log
 
 LAMBDAS = (10.0, 1.0)  # the two that DAT's paper uses
@@ -114,8 +115,7 @@ def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator
 
 def _worst_group(correct: Tensor, groups: Tensor) -> tuple[float, float]:
     """The lowest group accuracy, shrunk towards the mean, and its standard error."""
-    _, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
-    hits = groups.bincount(correct.float())
+    _, hits, sizes = accuracy_by_group(correct, groups)
     accuracies = (hits + IMAGINED_ROWS * (hits / sizes).mean()) / (sizes + IMAGINED_ROWS)
     worst, group = accuracies.min(0)
     return float(worst), float((worst * (1 - worst) / sizes[group]).sqrt())

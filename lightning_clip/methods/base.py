@@ -131,7 +131,9 @@ class Stored(Generic[T]):
         self.name = name
 
     def __get__(self, method: object, owner: type) -> T:
-        if method is None or self.name not in vars(method):
+        if method is None:  # asked of the class
+            return self  # type: ignore[return-value]
+        if self.name not in vars(method):
             raise AttributeError(f"{owner.__name__} has no {self.name} before it is fitted.")
         return vars(method)[self.name]
 

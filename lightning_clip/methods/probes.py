@@ -26,11 +26,11 @@ from lightning_clip.methods.parts.rows import (
     blocks,
     by_blocks,
     even_rows,
-    group_accuracies,
     rows_by_group,
     stratified_folds,
 )
 from lightning_clip.methods.registry import method_name
+from lightning_clip.metrics.accuracy import accuracy_by_group
 from lightning_clip.utils.errors import UserError
 
 NEVER = -1e4  # the logit of a class that has no labelled image
@@ -171,7 +171,7 @@ class Dfr(Probe):
                 return seen[logits.argmax(1)] == pool.labels[part]
 
             correct = by_blocks(is_right, held, width=max(weight.shape))
-            return float(group_accuracies(correct, groups[~first]).min())
+            return float(accuracy_by_group(correct, groups[~first]).accuracy.min())
 
         return max(self.cs, key=worst_group)
 

@@ -39,7 +39,7 @@ def test_a_fit_repeats_and_survives_saving(world, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_all_that_is_saved_has_a_declared_name(world, name):
     method = world.fit(name)
-    members = inspect.getmembers_static(type(method), lambda member: isinstance(member, Stored))
+    members = inspect.getmembers(type(method), lambda member: isinstance(member, Stored))
     assert method.state().keys() == {stored.name for _, stored in members}
 
 

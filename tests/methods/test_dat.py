@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from lightning_clip.config.load import load_config
 from lightning_clip.methods.base import Queries
 from lightning_clip.methods.parts.references import herd, herd_from
+from lightning_clip.methods.registry import check_methods, method_class
 from lightning_clip.methods.storage import put_together, take_apart
 from lightning_clip.utils.errors import UserError
 
@@ -245,7 +246,9 @@ def test_a_group_with_under_two_images_is_named(make_world, monkeypatch, herding
 )
 def test_a_config_that_names_dat_ensemble_is_told_what_to_write(options):
     with pytest.raises(UserError, match=r"Write dat in its place.*herdings"):
-        load_config(None, options)
+        config = load_config(None, options)
+        check_methods(config)
+        method_class(config.sweep.method)
 
 
 @pytest.mark.parametrize("name", ["dat", "dat_star", "dat_ensemble", "auto"])

@@ -104,12 +104,6 @@ def rows_by_group(task: Task, labels: Tensor, attributes: Tensor) -> list[Tensor
     return list(known[groups.argsort(stable=True)].split(sizes.tolist()))
 
 
-def group_accuracies(correct: Tensor, groups: Tensor) -> Tensor:
-    """The accuracy of each group that has rows."""
-    sizes = groups.bincount()
-    return (groups.bincount(correct.float()) / sizes)[sizes > 0]
-
-
 def best_by_parent(scores: Tensor, parents: Tensor, count: int) -> Tensor:
     """[N, S] -> [N, count]: for each class or attribute, the best score of its finer names."""
     best = scores.new_empty(len(scores), count)

@@ -22,7 +22,7 @@ from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.report import tracking
 from lightning_clip.report.folder import check_output, saving
-from lightning_clip.report.results import write_config, write_results
+from lightning_clip.report.results import run_files, write_config, write_results
 from lightning_clip.report.tracking import log_run
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import score
@@ -40,7 +40,7 @@ def predict(config: Config) -> Results | None:
     split = config.data.evaluate
     methods = {name: make_method(name, config.settings.get(name, {})) for name in config.methods}
     refuse_leaks(methods.values(), split)
-    parts = ["results", *(f"classifiers/{name}" for name in methods)]
+    parts = run_files(methods)
     check_output(config, parts)
     tracking.check(config)
 

@@ -11,6 +11,7 @@ from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.section import LocalPath, Location, ModelName, Section, Split
 from lightning_clip.config.studies import CoverageConfig, DiagnoseConfig, SweepConfig
 from lightning_clip.config.task import Task
+from lightning_clip.utils.versions import CONFIG_VERSION
 
 DatasetName = Literal["demo", "waterbirds", "celeba", "cats", "covid", "fmow"]
 NO_IMAGES = "No images were given. Set data.root to a folder or to shards."
@@ -107,7 +108,7 @@ class TrainerConfig(Section):
 
 
 class Config(Section):
-    version: int = Field(default=1, ge=1, le=1)
+    version: int = Field(default=CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
     """The version of the config format."""
     data: DataConfig = Field(default_factory=DataConfig)
     task: Task = Field(default_factory=Task)

@@ -19,14 +19,15 @@ import pandas as pd
 from joblib import cpu_count
 from PIL import Image, ImageOps
 
-from lightning_clip.data.decoding import DECODING_VERSION, UnreadableImageError, decode
+from lightning_clip.data.decoding import UnreadableImageError, decode
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS, Address, read_image
 from lightning_clip.data.shards.write import image_member
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import progress
 from lightning_clip.utils.digests import digest, stamp
+from lightning_clip.utils.versions import COPIES_VERSION, DECODING_VERSION
 
-IDENTITY = {"decoding": DECODING_VERSION, "rule": 2}  # raise `rule` when other pairs would match
+IDENTITY = {"decoding": DECODING_VERSION, "rule": COPIES_VERSION}
 THUMBNAIL = 16  # pixels a side; every image is squashed to a square
 SKETCH = np.dtype([("digest", "S32"), ("bytes", "<i8"), ("grey", "u1", (THUMBNAIL, THUMBNAIL))])
 TREES, LEAF, NEIGHBOURS = 6, 256, 3

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
-DECODING_VERSION = 2  # part of cache keys; raise it when an image would give other pixels
+# Raise DECODING_VERSION in utils/versions.py when an image would give other pixels.
 FORMATS = {
     "JPEG": ".jpg .jpeg .jpe .jfif .jif .mpo",
     "PNG": ".png .apng",

@@ -31,7 +31,7 @@ from lightning_clip.data.tables import (
 )
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
-from lightning_clip.utils.files import is_our_output
+from lightning_clip.utils.ownership import our_entries
 
 UNSUPPORTED = "not in a format that can be read"
 NO_PICTURES = frozenset(
@@ -125,8 +125,9 @@ def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[str]:
         return
     if prefix and not TOOLS_SIGNS.isdisjoint(entries):
         return
+    ours = our_entries(Path(folder), entries)
     for name, entry in entries.items():
-        if name.startswith((".", "~$")) or (not is_image(name) and is_our_output(Path(entry))):
+        if name.startswith((".", "~$")) or name in ours:
             continue
         if not entry.is_dir():
             yield prefix + name
@@ -254,7 +255,8 @@ def is_metadata(name: str) -> bool:
 
 def tables_in(folder: Path) -> list[str]:
     paths = [path for path in folder.glob("[!.~]*") if is_table(path.name) and path.is_file()]
-    return sorted(path.name for path in paths if not is_our_output(path))
+    names = {path.name for path in paths}
+    return sorted(names - our_entries(folder, names))
 
 
 def metadata_tables(folder: Path) -> list[str]:

@@ -12,7 +12,6 @@ from torch import Tensor
 from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
-from lightning_clip.data.decoding import DECODING_VERSION
 from lightning_clip.embedding.embedded import Captions
 from lightning_clip.embedding.preambles import candidates, draw_sample, merit
 from lightning_clip.embedding.ranks import Ranks
@@ -23,8 +22,7 @@ from lightning_clip.models.blip_files import BlipFiles
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
-
-CAPTIONS_VERSION = 2  # raise it when cached captions may differ from those made now
+from lightning_clip.utils.versions import CAPTIONS_VERSION, DECODING_VERSION
 
 LINKS = frozenset(
     """

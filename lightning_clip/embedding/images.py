@@ -13,7 +13,6 @@ from torch import Tensor
 from lightning_clip.config.run import Config
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.decoding import (
-    DECODING_VERSION,
     HOW_TO_SKIP,
     UnreadableImageError,
     decode,
@@ -30,6 +29,7 @@ from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.versions import DECODING_VERSION
 
 
 def encode_dataset(

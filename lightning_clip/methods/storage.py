@@ -9,8 +9,7 @@ from torch import Tensor
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.registry import make_method, method_name
 from lightning_clip.utils.errors import UserError
-
-VERSION = 2  # of the methods' state. Version 1, of releases up to 0.2.0, did not name itself.
+from lightning_clip.utils.versions import METHOD_STATE_VERSION
 
 
 def take_apart(method: Method, prefix: str = "") -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -25,7 +24,10 @@ def take_apart(method: Method, prefix: str = "") -> tuple[dict[str, Any], dict[s
         else:
             values[name] = value
     description = {"name": method_name(method), "settings": method.settings(), "values": values}
-    return to_jsonable_python(description) | {"version": VERSION, "parts": parts}, tensors
+    return to_jsonable_python(description) | {
+        "version": METHOD_STATE_VERSION,
+        "parts": parts,
+    }, tensors
 
 
 def put_together(
@@ -36,8 +38,8 @@ def put_together(
         for name, tensor in tensors.items()
         if name.startswith(prefix)
     }
-    version = description.get("version", 1)
-    if version > VERSION:
+    version = description.get("version", 1)  # up to 0.2.0 it was not written
+    if version > METHOD_STATE_VERSION:
         raise UserError(f"The classifier's method has format {version}. Upgrade lightning_clip.")
     if version == 1 and description["name"] in ("dat", "dat_star", "dat_ensemble"):
         description, own = _dat_of_version_1(description, own)

@@ -13,7 +13,8 @@ from lightning_clip.embedding.embedded import Encoded, Run
 from lightning_clip.methods.base import Finer, Method
 from lightning_clip.metrics.audit import audit
 from lightning_clip.metrics.breakdown import Groups, Score, Scorer, confusion, detail, margins
-from lightning_clip.metrics.schema import FORMAT_VERSION, SUMMARY, Json, number
+from lightning_clip.metrics.schema import SUMMARY, Json, number
+from lightning_clip.utils.versions import METRICS_VERSION
 
 TOP = 5
 CHUNK = 8192  # images scored at a time
@@ -54,7 +55,7 @@ def _outline(
     config, task = run.config, run.data.task
     blank = int(groups.cell_counts[:, -1].sum()) if task.attributes else 0
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": METRICS_VERSION,
         "release": __version__,
         "split": config.data.evaluate,
         "samples": {

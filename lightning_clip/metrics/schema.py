@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 1
-
 Json = dict[str, Any]
 
 SUMMARY = ("worst_group", "mean", "train_weighted_mean", "mean_of_groups")

@@ -19,16 +19,18 @@ from lightning_clip.config.load import SHIPPED
 from lightning_clip.config.run import Config
 from lightning_clip.config.section import Section
 from lightning_clip.data.locations import public
-from lightning_clip.report.ownership import Folder, Part, locked, part_of, read_record
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest_json
-from lightning_clip.utils.files import (
-    CONFIG_HEADER,
+from lightning_clip.utils.files import check_writable
+from lightning_clip.utils.ownership import (
     RECORDS,
-    RESULTS,
-    TABLES,
-    check_writable,
-    opens_with,
+    Files,
+    Folder,
+    Part,
+    locked,
+    part_of,
+    read_record,
+    unrecorded_files,
 )
 
 if TYPE_CHECKING:  # coverage and collect run without torch
@@ -45,46 +47,22 @@ UNKNOWN = "unknown"
 SOURCE = {"root", "dataset", "metadata", "file_column", "label_column"}
 NOT_COMPARED = {"url", "evaluate", "max_per_group", "skip_unreadable", "batch_size", "num_workers"}
 
-FIGURES = ("words", "rivalry", "pca", "modality_gap", "distance_from_mean", "mahalanobis")
-FILES = {
-    "results": RESULTS,
-    "table": TABLES,
-    "classifiers": ("classifier.json", "tensors.safetensors"),
-    "diagnose": ("diagnose.html", *(f"{n}.{s}" for n in FIGURES for s in ("json", "pdf", "png"))),
-    "sweep": ("sweep.json", "sweep.parquet", "curves.pdf", "curves.png"),
-    "coverage": ("coverage.json", "coverage.csv", "coverage.pdf", "coverage.png"),
-}
-MARKS = {  # how our files begin, for a folder without a record, as 0.1.0 and 0.2.0 left them
-    "config.yaml": CONFIG_HEADER,
-    "metrics.json": '"format_version": 1,',
-    "report.html": " · lightning_clip</title>",
-    "left_out.csv": '"key","reason","format_version"',
-    "copies.csv": '"picture","key","split","format_version"',
-    "classifier.json": '"version": 1,',
-    "diagnose.html": '<meta name="format_version"',
-    "sweep.json": '{"format_version": 1,',
-    "coverage.json": '{"format_version": 1,',
-    "table.csv": ',"format_version"',
-    "table.md": "<!-- format_version: 1 -->",
-    "table.tex": "% format_version: 1.",
-}
 
-
-def check_output(config: Config, parts: Sequence[str]) -> None:
+def check_output(config: Config, parts: Files, uses_model: bool = True) -> None:
     """Fail now, and not after the work, if these parts cannot be saved."""
-    about = _about_job(config, parts)
+    about = _about_job(config, uses_model)
     _check_early(_choose(config, parts, about), parts, about, "output_dir")
 
 
 @contextmanager
 def saving(
-    config: Config, parts: Sequence[str], data: "Encoded | None" = None
+    config: Config, parts: Files, data: "Encoded | None" = None, uses_model: bool = True
 ) -> Iterator[tuple[Config, Path]]:
     """Yield the config with the folder that was chosen, and a place to write the parts to.
 
     They move into the folder if the block succeeds.
     """
-    about = _about_job(config, parts) | (_about_data(config, data) if data else {})
+    about = _about_job(config, uses_model) | (_about_data(config, data) if data else {})
     while True:
         path = _choose(config, parts, about)
         with locked(path) as staged:
@@ -97,18 +75,20 @@ def saving(
         return
 
 
-def check_table(path: Path) -> None:
-    _check_early(path, ["table"], {}, "--output")
+def check_folder(path: Path, parts: Files) -> None:
+    """As `check_output`, for parts that belong to no one run."""
+    _check_early(path, parts, {}, "--output")
 
 
 @contextmanager
-def saving_table(path: Path) -> Iterator[Path]:
+def saving_in(path: Path, parts: Files) -> Iterator[Path]:
+    """As `saving`, for parts that belong to no one run."""
     with locked(path) as staged:
         yield staged
-        _commit(_open(path), staged, ["table"], {}, "--output")
+        _commit(_open(path), staged, parts, {}, "--output")
 
 
-def _choose(config: Config, parts: Sequence[str], about: About) -> Path:
+def _choose(config: Config, parts: Files, about: About) -> Path:
     """output_dir if it was set. Else the first of NAME, NAME-2, ... that is this job's or free."""
     first = config.output_dir
     if "output_dir" in config.model_fields_set:
@@ -118,34 +98,32 @@ def _choose(config: Config, parts: Sequence[str], about: About) -> Path:
         folder = _open(path)
         if folder.parts:
             return not any(_differences(part, about) & OTHER_JOB for part in folder.parts.values())
-        return not (path.is_file() or folder.theirs(_files(*parts)))
+        return not (path.is_file() or folder.theirs(_flat(parts)))
 
     others = (first.with_name(f"{first.name}-{number}") for number in count(2))
     return next(filter(is_usable, chain([first], others)))
 
 
-def _check_early(path: Path, parts: Sequence[str], about: About, option: str) -> None:
+def _check_early(path: Path, parts: Files, about: About, option: str) -> None:
     check_writable(path, option)
     with locked(path) if (path / RECORDS).exists() else nullcontext():
         folder = _open(path)
-        foreign = [n for n, part in folder.parts.items() if _differences(part, about) & OTHER_RUN]
-        folder.check(
-            [*_files(*parts), *(f for n in foreign for f in folder.parts[n].files)], option
-        )
-    for name in _files(*parts):
+        foreign = [part for part in folder.parts.values() if _differences(part, about) & OTHER_RUN]
+        folder.check([*_flat(parts), *(file for part in foreign for file in part.files)], option)
+    for name in _flat(parts):
         check_writable((path / name).parent, option)
 
 
-def _commit(folder: Folder, staged: Path, parts: Sequence[str], about: About, option: str) -> None:
-    new = {name: part_of(staged, _written(staged, name), about) for name in parts}
-    folder.check([*_files(*parts), *(file for part in new.values() for file in part.files)], option)
+def _commit(folder: Folder, staged: Path, parts: Files, about: About, option: str) -> None:
+    new = {name: part_of(staged, _written(staged, files), about) for name, files in parts.items()}
+    folder.check([*_flat(parts), *(file for part in new.values() for file in part.files)], option)
     if leaving := _leaving(folder, parts, about):
         place = folder.set_aside(leaving)
         log.warning("Earlier results in %s were moved to %s.", folder.path, place)
     folder.move_in(staged, new)
 
 
-def _leaving(folder: Folder, parts: Sequence[str], about: About) -> list[str]:
+def _leaving(folder: Folder, parts: Files, about: About) -> list[str]:
     """The parts that may neither be replaced nor stay, with the rest of their run."""
 
     def must_leave(name: str, part: Part) -> bool:
@@ -166,23 +144,20 @@ def _differences(part: Part, about: About) -> set[str]:
     return {kind.split()[0] for kind in shared if part.about[kind] != about[kind]}
 
 
-def _files(*parts: str) -> list[str]:
-    return [_prefix(part) + name for part in parts for name in FILES[part.partition("/")[0]]]
+def _flat(parts: Files) -> list[str]:
+    return [file for files in parts.values() for file in files]
 
 
-def _written(staged: Path, part: str) -> list[str]:
-    paths = sorted((staged / _prefix(part)).iterdir())
-    return [_prefix(part) + path.name for path in paths if path.is_file()]
+def _written(staged: Path, files: Sequence[str]) -> list[str]:
+    """All that was written into a part's folder."""
+    paths = sorted((staged / files[0]).parent.iterdir())
+    return [path.relative_to(staged).as_posix() for path in paths if path.is_file()]
 
 
-def _prefix(part: str) -> str:
-    return "" if part in ("results", "table") else f"{part}/"
-
-
-def _about_job(config: Config, parts: Sequence[str]) -> About:
+def _about_job(config: Config, uses_model: bool) -> About:
     """What is known before the work."""
     about = _about_options(config) | _about_file(config)
-    if "coverage" in parts:  # it uses no model, and may do without the data
+    if not uses_model:  # then it may do without the data, too
         kinds = ["config", "data"] if config.data.root else ["config"]
         about = {kind: about[kind] for kind in kinds if kind in about}
     return about | ({"classes": digest_json(config.task.classes)} if config.task.classes else {})
@@ -240,30 +215,26 @@ def _open(path: Path) -> Folder:
 
 
 def _adopt(path: Path) -> dict[str, Part]:
-    """The parts of a folder without a record, known by how their files begin."""
+    """The parts of a folder without a record, and what its config.yaml says about them."""
+    found = unrecorded_files(path)
     job: About = {}
     saved: dict[str, Any] = {}
-    if opens_with(path / "config.yaml", CONFIG_HEADER):
+    if "config.yaml" in found.get("results", ()):
         job = {"data": UNKNOWN}
         with suppress(ValueError, LookupError, TypeError, yaml.YAMLError):
             saved = yaml.safe_load((path / "config.yaml").read_bytes())
             config = Config(**{name: saved[name] for name in ("data", "task", "model", "seed")})
             job = _about_options(config) | {"task": digest_json(_given(config.task))}
     unknown = job | {"task": UNKNOWN}  # those releases left parts of other runs in place
-    found = {"results": job, "table": {}} | dict.fromkeys(
-        ("diagnose", "sweep", "coverage"), unknown
-    )
-    for description in path.glob("classifiers/*/classifier.json"):
+    abouts = {name: unknown for name in found if "/" not in name} | {"results": job, "table": {}}
+    for name in found.keys() - abouts.keys():
         with suppress(OSError, ValueError, LookupError, TypeError):
-            own = json.loads(description.read_bytes())
-            if own["method"]["name"] == description.parent.name:  # else it is the user's copy
-                fits = all(own["config"][name] == saved.get(name) for name in ("task", "model"))
-                found[f"classifiers/{description.parent.name}"] = job if fits else unknown
-    parts = {}
-    for name, about in found.items():
-        files = [file for file in _files(name) if (path / file).is_file()]
-        marked = {f: opens_with(path / f, MARKS[n]) for f in files if (n := Path(f).name) in MARKS}
-        if any(marked.values()):
-            ours = [file for file in files if marked.get(file, True)]
-            parts[name] = replace(part_of(path, ours, about), is_adopted=True)
-    return parts
+            own = json.loads((path / name / "classifier.json").read_bytes())
+            if name == f"classifiers/{own['method']['name']}":  # else it is the user's copy
+                fits = all(own["config"][key] == saved.get(key) for key in ("task", "model"))
+                abouts[name] = job if fits else unknown
+    return {
+        name: replace(part_of(path, files, abouts[name]), is_adopted=True)
+        for name, files in found.items()
+        if name in abouts
+    }

@@ -1,7 +1,7 @@
 """report.html: one file, with no script and nothing to fetch."""
 
 from functools import cache
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,8 @@ def render(run: Run, metrics: Json, images: bool) -> str:
 
 @cache  # compiling takes longer than rendering, and W&B gets a page of its own
 def _template() -> Template:
-    environment = templates(trim_blocks=True, lstrip_blocks=True, finalize=_shortened)
+    folder = Path(__file__).parent / "templates"
+    environment = templates(folder, trim_blocks=True, lstrip_blocks=True, finalize=_shortened)
     environment.filters |= {
         "percent": percent,
         "points": points,

@@ -1,30 +1,37 @@
 """The files that hold a run's results."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from lightning_clip.config.load import dump_config
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.embedded import Encoded, Run
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report.page import render
-from lightning_clip.utils.files import CONFIG_HEADER
-from lightning_clip.utils.formats import save_csv
+from lightning_clip.utils.formats import save_csv, save_text, write_parquet
+from lightning_clip.utils.ownership import CONFIG_HEADER, Files, in_folder
+from lightning_clip.utils.versions import PREDICTIONS_VERSION
 
-RESULTS = ("metrics.json", "predictions.parquet", "report.html")
-
-FORMAT_VERSION = 1
+SHARED = ("metrics.json", "predictions.parquet", "report.html")  # W&B gets these
 BATCH = 32768
+
+
+def run_files(methods: Iterable[str]) -> Files:
+    """All that `predict` may write."""
+    files = {"results": [*SHARED, "config.yaml", "left_out.csv", "copies.csv"]}
+    for name in methods:
+        files |= in_folder(f"classifiers/{name}", "classifier.json", "tensors.safetensors")
+    return files
 
 
 def write_config(config: Config, folder: Path) -> None:
     text = f"{CONFIG_HEADER} Pass it to --config to repeat the run.\n{dump_config(config)}"
-    (folder / "config.yaml").write_text(text, "utf-8")
+    save_text(folder / "config.yaml", text)
 
 
 def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False) -> None:
@@ -32,8 +39,7 @@ def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False
 
     `anonymous` leaves images, file names, captions and scores out of them.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False) + "\n")
+    save_text(folder / "metrics.json", json.dumps(metrics, indent=1, allow_nan=False) + "\n")
     write_predictions(run, folder / "predictions.parquet", anonymous)
     if not anonymous:
         write_lists(run.data, folder)
@@ -44,17 +50,9 @@ def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False
 def write_predictions(run: Run, path: Path, anonymous: bool = False) -> None:
     """`anonymous` keeps labels and predictions alone: no keys, captions or scores."""
     rows = run.data.rows([run.config.data.evaluate]).numpy()
-    first = _batch(run, rows, slice(0, BATCH), anonymous)
-    schema = first.schema.with_metadata({"format_version": str(FORMAT_VERSION)})
-    # Scores neither repeat nor compress, and trying costs most of the time.
-    texts = [field.name for field in schema if field.type == pa.string()]
-    compression = {name: "zstd" if name in texts else "none" for name in schema.names}
-    with pq.ParquetWriter(
-        path, schema, use_dictionary=texts, write_statistics=texts, compression=compression
-    ) as writer:
-        writer.write_table(first)
-        for start in range(BATCH, len(rows), BATCH):
-            writer.write_table(_batch(run, rows, slice(start, start + BATCH), anonymous))
+    parts = (slice(start, start + BATCH) for start in range(0, max(len(rows), 1), BATCH))
+    batches = (_batch(run, rows, part, anonymous) for part in parts)
+    write_parquet(path, batches, {"format_version": str(PREDICTIONS_VERSION)})
 
 
 def _batch(run: Run, evaluated: np.ndarray, part: slice, anonymous: bool) -> pa.Table:

@@ -1,9 +1,10 @@
 """Numbers, sentences and tables as text, for the terminal and for HTML pages."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -61,6 +62,6 @@ class Screen:
         self.console.print(table)
 
 
-def templates(**options: Any) -> Environment:
-    loader = PackageLoader("lightning_clip.report")
+def templates(folder: Path, **options: Any) -> Environment:
+    loader = FileSystemLoader(folder)
     return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, **options)

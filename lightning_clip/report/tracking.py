@@ -17,7 +17,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.embedding.embedded import Run
 from lightning_clip.metrics.schema import SUMMARY, Json, labels_used, pool_used
 from lightning_clip.report import wandb_run
-from lightning_clip.report.results import RESULTS, write_results
+from lightning_clip.report.results import SHARED, write_results
 from lightning_clip.report.wandb_run import shareable_config
 from lightning_clip.utils.apart import run_apart
 from lightning_clip.utils.console import log
@@ -133,7 +133,7 @@ def log_run(run: Run, metrics: Json) -> None:
             folder = Path(scratch)
             write_results(run, metrics, folder, anonymous=True)
         tracker.plot("report", folder / "report.html")
-        tracker.files("results", [folder / name for name in RESULTS])
+        tracker.files("results", [folder / name for name in SHARED])
 
 
 def _summary(metrics: Json) -> dict[str, float | None]:

@@ -20,8 +20,8 @@ from lightning_clip.utils.digests import digest, digest_content
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import check_writable, replacing, would_be_lost
 from lightning_clip.utils.guest import plain_float32
+from lightning_clip.utils.versions import CLASSIFIER_VERSION
 
-VERSION = 1
 DESCRIPTION, TENSORS = "classifier.json", "tensors.safetensors"
 AS_SAVED = "lightning_clip.description"  # the tensors' own copy, against which edits show
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, SafetensorError)
@@ -67,7 +67,7 @@ class Classifier:
         if "test captions" in self.method.uses:
             kept["blip"] = True
         description = {
-            "version": VERSION,
+            "version": CLASSIFIER_VERSION,
             "method": method,
             "config": self.config.model_dump(mode="json", include=kept),
             "backbone": self.backbone,
@@ -89,7 +89,7 @@ class Classifier:
             raise UserError(f"{folder} has no {DESCRIPTION}. Pass OUTPUT_DIR/classifiers/METHOD.")
         try:
             saved = json.loads(Path(folder, DESCRIPTION).read_bytes())
-            if saved["version"] != VERSION:
+            if saved["version"] != CLASSIFIER_VERSION:
                 raise UserError(f"{folder} has format {saved['version']}. Upgrade lightning_clip.")
             data = Path(folder, TENSORS).read_bytes()
             if digest(data) != saved["tensors"]:

@@ -27,11 +27,11 @@ from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import score
 from lightning_clip.utils.digests import digest, source_lock
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.files import check_writable, replacing, would_be_lost
+from lightning_clip.utils.files import check_writable, would_be_lost
+from lightning_clip.utils.formats import save_parquet
+from lightning_clip.utils.versions import CLASSIFIED_VERSION
 
 SPLIT = "test"
-
-FORMAT_VERSION = 1
 
 
 def classify_images(
@@ -96,10 +96,9 @@ def run(config: Config, classifier: Path, images: list[str], output: Path) -> No
     table = classify_images(Classifier.load(classifier), images, config)
     if table is None:
         return
-    table.attrs = {"format_version": FORMAT_VERSION, "checksum": _checksum(table)}
-    with replacing(output) as temporary:
-        table.to_parquet(temporary, index=False)
-        _check_replaceable(output)  # again: the work may have taken hours
+    table.attrs = {"format_version": CLASSIFIED_VERSION, "checksum": _checksum(table)}
+    _check_replaceable(output)  # again: the work may have taken hours
+    save_parquet(output, table, CLASSIFIED_VERSION)
     for name, count in table["prediction"].value_counts().items():
         print(f"{count:>9,}  {name}")
     print(f"Predictions: {output}")
@@ -121,7 +120,7 @@ def _is_as_written(path: Path) -> bool:
         # 0.1.0 and 0.2.0 wrote none. Their predictions are those of the scores.
         scores = table.set_index(["key", "prediction"])
         return (
-            table.attrs == {"format_version": FORMAT_VERSION}
+            table.attrs == {"format_version": CLASSIFIED_VERSION}
             and table.index.equals(pd.RangeIndex(len(table)))
             and all(name.startswith("score:") for name in scores)
             and scores.idxmax(axis=1).tolist() == ("score:" + table["prediction"]).tolist()

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest, digest_json
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.files import replacing
+from lightning_clip.utils.formats import write_parquet
 from lightning_clip.utils.versions import Part, part_folder
 
 CHECKSUM = "checksum:"
@@ -24,14 +24,7 @@ Values = np.ndarray | Sequence[str]
 
 def write_entry(path: Path, table: pa.Table) -> None:
     checksums = {CHECKSUM + name: _checksum(table[name]) for name in table.column_names}
-    with replacing(path) as temporary:
-        pq.write_table(
-            table.replace_schema_metadata(checksums),
-            temporary,
-            compression="none",
-            use_dictionary=False,
-            write_page_checksum=True,
-        )
+    write_parquet(path, [table], checksums)
 
 
 def read_entry(path: Path, columns: list[str]) -> pa.Table | None:

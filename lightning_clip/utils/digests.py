@@ -9,11 +9,11 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from lightning_clip.utils.files import RECORDS, check_writable, replacing
+from lightning_clip.utils.files import check_writable, replacing
 from lightning_clip.utils.versions import part_folder
 
 SEAL = ".digest"
-LISTING = f"{RECORDS}.listing"
+LISTING = ".lightning_clip.listing"
 
 
 def digest(data: bytes | memoryview) -> str:

@@ -1,4 +1,4 @@
-"""Writing files and folders whole or not at all, and telling our output from users' data."""
+"""Writing files and folders whole or not at all."""
 
 import os
 import shutil
@@ -8,18 +8,8 @@ from pathlib import Path
 from uuid import uuid4
 
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.versions import PREFIX
 
 PARTIAL = ".partial"
-RECORDS = ".lightning_clip"  # in an output folder: the list of what we wrote there
-CONFIG_HEADER = "# The resolved config of a lightning_clip run."
-STUDIES = {"diagnose": "diagnose.html", "sweep": "sweep.json", "coverage": "coverage.json"}
-EARLIER = "earlier_runs"
-RESULTS = (
-    *("config.yaml", "predictions.parquet", "report.html", "metrics.json"),
-    *("left_out.csv", "copies.csv"),
-)
-TABLES = ("table.csv", "table.md", "table.tex")
 
 
 @contextmanager
@@ -57,29 +47,3 @@ def check_writable(folder: Path, option: str) -> None:
 def would_be_lost(path: Path, option: str) -> UserError:
     what = "is a link" if path.is_symlink() else "is not a file that we wrote, or was edited since"
     return UserError(f"{path} {what}, and would be lost. Move it, or choose another {option}.")
-
-
-def is_our_output(path: Path) -> bool:
-    """Whether a file or folder is a result or a cache of ours, and so no part of a dataset.
-
-    An output folder may also hold the user's images, so this is asked of its entries.
-    """
-    folder, name = path.parent, path.name
-    if name in STUDIES:
-        return (path / STUDIES[name]).is_file()
-    if name in (*RESULTS, *TABLES, EARLIER, "classifiers", "wandb"):
-        return (
-            (folder / RECORDS).is_dir()
-            or opens_with(folder / "config.yaml", CONFIG_HEADER)
-            or opens_with(folder / "table.md", "<!-- format_version")
-            or any(is_our_output(folder / study) for study in STUDIES)
-        )
-    return name.startswith(PREFIX)
-
-
-def opens_with(path: Path, mark: str) -> bool:
-    """Whether a file has `mark` among its first lines."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return mark.encode() in file.read(4096)

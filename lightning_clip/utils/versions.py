@@ -1,8 +1,25 @@
-"""Where things lie in cache_dir."""
+"""The version of every format that we write. docs/storage.md describes the formats."""
 
 from pathlib import Path
 from typing import Literal, get_args
 
+# What users keep. Whoever raises one of these must go on reading the earlier versions.
+CONFIG_VERSION = 1
+PACK_VERSION = 1  # the shards of `pack`
+CLASSIFIER_VERSION = 1  # classifier.json
+METHOD_STATE_VERSION = 2  # the fitted method within it
+METRICS_VERSION = 1  # metrics.json
+PREDICTIONS_VERSION = 1  # predictions.parquet
+CLASSIFIED_VERSION = 1  # the table of `classify`
+REPORTS_VERSION = 1  # the studies' files, the tables of `collect`, and a run's CSV lists
+RECORD_VERSION = 1  # an output folder's list of what we wrote there
+
+# Parts of cache keys. Raise one when the same input would give another value than before.
+DECODING_VERSION = 2  # an image's pixels
+CAPTIONS_VERSION = 2
+COPIES_VERSION = 2  # which images count as copies of one picture
+
+# The parts of the cache. Raise a part's version when its files change; runs then build it anew.
 Part = Literal[
     "embeddings",
     "texts",
@@ -16,8 +33,6 @@ Part = Literal[
 ]
 PARTS: tuple[Part, ...] = get_args(Part)
 VERSIONS: dict[Part, int] = dict.fromkeys(PARTS, 1) | {"digests": 2, "remote": 2}
-"""Raise a part's version when its format changes. Runs then build it anew."""
-
 PREFIX = "lightning_clip.v"  # tells our folders from a user's, should cache_dir hold both
 
 

@@ -121,6 +121,8 @@ def test_our_results_and_the_folders_of_tools_are_no_classes(root, touch, load, 
     touch(root, "runs/run/diagnose/diagnose.html", "runs/run/diagnose/pca.png")
     touch(root, "tried/sweep/sweep.json", "tried/sweep/curves.png", "tried/sweep/sweep.parquet")
     touch(root, "cache/datasets/lightning_clip.v1/demo/0.jpg", "env/pyvenv.cfg", "env/lib/d.png")
+    (root / "runs/run/diagnose/diagnose.html").write_text('<meta name="format_version"')
+    (root / "tried/sweep/sweep.json").write_text('{"format_version": 1,')
     assert load(root).task.classes == ["cat", "dog"]
     assert load_unlabelled([str(root)], root.parent)["key"].tolist() == ["cat/a.jpg", "dog/b.jpg"]
     assert "WARNING" not in notes.text

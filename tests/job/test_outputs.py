@@ -16,10 +16,14 @@ import yaml
 import lightning_clip
 from lightning_clip import UserError
 from lightning_clip.config.load import load_config
-from lightning_clip.report.folder import FILES, check_output, saving
+from lightning_clip.report.folder import check_output, saving
+from lightning_clip.report.results import run_files
+from lightning_clip.studies.diagnose.command import FILES as DIAGNOSE
+from lightning_clip.studies.sweep.command import FILES as SWEEP
+from lightning_clip.utils.ownership import in_folder, our_entries
 
 PREDICT = ("predict", "--config", "pets.yaml")
-RESULTS = ["results", "classifiers/balanced"]
+RESULTS = run_files(["balanced"])
 
 
 def contents(folder):
@@ -40,9 +44,9 @@ def save(text, parts=RESULTS, source=None, meanwhile=lambda: None, **options):
     check_output(config, parts)
     meanwhile()
     with saving(config, parts) as (config, staged):
-        for part in parts:
-            for name in FILES[part.partition("/")[0]]:
-                write(staged / part.removeprefix("results") / name, text)
+        for files in parts.values():
+            for name in files:
+                write(staged / name, text)
     return config.output_dir.name
 
 
@@ -112,7 +116,7 @@ def test_a_file_that_appears_during_the_work_is_not_replaced():
 
 
 def test_an_edited_classifier_of_another_method_stays_whole():
-    save("first", ["results", "classifiers/dat"])
+    save("first", run_files(["dat"]))
     write("runs/run/classifiers/dat/classifier.json")
     save("second", seed=1)
     kept = contents("runs/run/classifiers/dat")
@@ -149,7 +153,7 @@ def test_each_job_finds_its_own_default_folder_again():
     names = ["config", "config-2", "config-3", "config-4"]
     assert [save("first", **job) for job in jobs] == names
     edits = {"methods": ["dat"], "task": {"class_prompts": ["{class}"]}}
-    assert [save("again", ["sweep"], **job, **edits) for job in jobs[::-1]] == names[::-1]
+    assert [save("again", SWEEP, **job, **edits) for job in jobs[::-1]] == names[::-1]
     assert not list(Path("runs").rglob("earlier_runs"))
 
 
@@ -215,7 +219,7 @@ def test_the_same_job_replaces_its_results_and_keeps_its_studies(cli, predict, q
 def test_a_study_of_another_model_does_not_join_the_results():
     save("first", output_dir="out")
     first = contents("out")
-    save("second", ["diagnose"], output_dir="out", model={"name": "RN50"})
+    save("second", DIAGNOSE, output_dir="out", model={"name": "RN50"})
     assert set(contents("out").values()) == {b"second"}
     assert contents("out/earlier_runs/1") == first
 
@@ -250,7 +254,7 @@ def test_no_order_of_commands_mixes_two_models_or_loses_a_models_last_results(se
     choose, latest = random.Random(seed).choice, {}
     for step in range(12):
         model, options = choose("abc"), choose([{}, {"output_dir": "runs/run"}])
-        parts = choose([RESULTS, ["results", "classifiers/dat"], ["diagnose"], ["sweep"]])
+        parts = choose([RESULTS, run_files(["dat"]), DIAGNOSE, SWEEP])
         save(f"{model}{step}", parts, model={"name": model}, **options)
         latest |= {(model, part): f"{model}{step}".encode() for part in parts}
         for folder in Path("runs").iterdir():
@@ -296,8 +300,8 @@ def test_a_list_of_images_goes_when_the_next_run_has_none(predict):
 
 
 def test_a_figure_that_is_no_longer_drawn_does_not_stay():
-    save("first", ["diagnose"])
-    with saving(load_config(), ["diagnose"]) as (_, staged):
+    save("first", DIAGNOSE)
+    with saving(load_config(), DIAGNOSE) as (_, staged):
         write(staged / "diagnose/diagnose.html", "second")
     assert contents("runs/run") == {"diagnose/diagnose.html": b"second"}
 
@@ -334,3 +338,8 @@ def test_saving_a_classifier_replaces_only_an_unedited_one(pets):
         with pytest.raises(UserError, match="would be lost"):
             classifiers["zero_shot"].save(folder)
         assert contents(folder) == before
+
+
+def test_a_new_kind_of_output_is_known_as_ours_from_the_record():
+    save("ours", in_folder("novel", "figure.png"), output_dir="out")
+    assert our_entries(Path("out"), ["novel", "cats"]) & {"novel", "cats"} == {"novel"}

@@ -13,9 +13,9 @@ from lightning_clip.data.dataset import Listing
 from lightning_clip.data.locations import MAX_EXPANSIONS, SPLIT_NAMES
 from lightning_clip.data.tables import read_text
 from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.versions import PACK_VERSION
 
 PACK_FILE = "pack.json"
-PACK_VERSION = 1
 CLASS_NAMES = "classnames.txt"
 TEMPLATES = "zeroshot_classification_templates.txt"
 DATASET_TYPE = "dataset_type.txt"

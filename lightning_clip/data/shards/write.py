@@ -22,12 +22,12 @@ from lightning_clip.data.decoding import (
     name_unreadable,
 )
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
-from lightning_clip.data.shards.sidecars import PACK_FILE, PACK_VERSION, Pack
+from lightning_clip.data.shards.sidecars import PACK_FILE, Pack
 from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.digests import SEAL, digest_json, is_intact, seal, stamp
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import building, replacing
-from lightning_clip.utils.versions import part_folder
+from lightning_clip.utils.versions import PACK_VERSION, part_folder
 
 SHARD_SAMPLES = 5000
 SHARD_BYTES = 512 * 2**20

@@ -6,21 +6,23 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_clip.report.folder import check_table, saving_table
+from lightning_clip.report.folder import check_folder, saving_in
 from lightning_clip.report.text import percent
 from lightning_clip.studies.collect.runs import collect
 from lightning_clip.utils.console import log
-from lightning_clip.utils.formats import FORMAT_VERSION, latex, markdown, save_csv, save_text
+from lightning_clip.utils.formats import latex, markdown, save_csv, save_text
+from lightning_clip.utils.versions import REPORTS_VERSION
 
+FILES = {"table": ["table.csv", "table.md", "table.tex"]}
 LEADING = ("Dataset", "Method", "Labels")
 COLUMNS = {"worst_group": "Worst", "mean": "Mean", "gap": "Gap"}
 
 
 def run(runs: list[Path], output: Path) -> None:
     """`runs` are output folders of predict, or folders above them. `output` is a folder."""
-    check_table(output)
+    check_folder(output, FILES)
     results = collect(runs)
-    with saving_table(output) as staged:
+    with saving_in(output, FILES) as staged:
         text = write_tables(results, staged)
     print(text, end="")
     log.info("Wrote table.csv, table.md and table.tex to %s", output)
@@ -39,7 +41,7 @@ def write_tables(results: pd.DataFrame, folder: Path) -> str:
     save_csv(folder / "table.csv", results)
     save_text(folder / "table.tex", _latex(table))
     text = _markdown(table)
-    save_text(folder / "table.md", f"<!-- format_version: {FORMAT_VERSION} -->\n\n{text}")
+    save_text(folder / "table.md", f"<!-- format_version: {REPORTS_VERSION} -->\n\n{text}")
     return text
 
 
@@ -109,7 +111,7 @@ def _latex(table: PaperTable) -> str:
     leading, width = len(LEADING) - 1, len(COLUMNS)  # the dataset heads a block of rows
     total = leading + width * len(table.models)
     lines = [
-        rf"% format_version: {FORMAT_VERSION}. Needs \usepackage{{booktabs, graphicx}}.",
+        rf"% format_version: {REPORTS_VERSION}. Needs \usepackage{{booktabs, graphicx}}.",
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{latex(' '.join(table.notes))}}}",

@@ -16,10 +16,11 @@ import yaml
 from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
 from lightning_clip.data.locations import is_shard, is_url
-from lightning_clip.metrics.schema import FORMAT_VERSION, labels_used, pool_used
+from lightning_clip.metrics.schema import labels_used, pool_used
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.files import EARLIER
+from lightning_clip.utils.ownership import EARLIER
+from lightning_clip.utils.versions import METRICS_VERSION
 
 FIGURES = ("worst_group", "mean", "gap", "train_weighted_mean", "mean_of_groups")
 NO_EFFECT = ("batch_size", "num_workers")  # options of `data` that change no result
@@ -168,8 +169,8 @@ def _read(folder: Path) -> list[Result]:
         metrics = json.loads((folder / "metrics.json").read_bytes())
         config = yaml.safe_load((folder / "config.yaml").read_bytes())
         config = merge(Config().model_dump(mode="json"), config)  # an older run lacks newer options
-        if metrics["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"its format is {metrics['format_version']}, not {FORMAT_VERSION}")
+        if metrics["format_version"] != METRICS_VERSION:
+            raise ValueError(f"its format is {metrics['format_version']}, not {METRICS_VERSION}")
         if not metrics["samples"]["scored"]:
             log.warning("%s is left out: it has no labelled images.", folder)
             return []

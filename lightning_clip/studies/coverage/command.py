@@ -37,21 +37,21 @@ from lightning_clip.studies.coverage.measures import (
 from lightning_clip.utils.digests import source_lock
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.formats import save_csv, save_json
+from lightning_clip.utils.ownership import in_folder
 
+FILES = in_folder("coverage", "coverage.json", "coverage.csv", "coverage.pdf", "coverage.png")
 MEASURES = {  # a title, and what its logarithm is taken of
     "corpus": ("Caption corpus", "count per caption"),
     "card": ("Data card", "share of the card"),
     "language_model": ("Language model", "probability"),
 }
-
 KINDS = {"class": RED, "subclass": GREY, "further": BLUE}
 MAX_BARS = 80
-
 MAX_LINES = 20
 
 
 def run(config: Config) -> None:
-    check_output(config, ["coverage"])
+    check_output(config, FILES, uses_model=False)
     task = config.task
     if not task.classes:
         with source_lock(config.data.source, config.cache_dir):
@@ -65,7 +65,8 @@ def run(config: Config) -> None:
         )
     table = coverage_table(terms, measures)
     rare = rare_classes(terms, measures, config.coverage.rarer_by)
-    with saving(config.model_copy(update={"task": task}), ["coverage"]) as (config, staged):
+    config = config.model_copy(update={"task": task})
+    with saving(config, FILES, uses_model=False) as (config, staged):
         write_coverage(table, measures, rare, staged / "coverage")
     print_coverage(table, measures, rare, config.output_dir / "coverage")
 

@@ -14,7 +14,9 @@ from lightning_clip.report.tracking import track
 from lightning_clip.studies.diagnose import figures, positions
 from lightning_clip.studies.diagnose.mistakes import candidate_words, error_words, rivalry
 from lightning_clip.studies.diagnose.subject import MIN_IMAGES, Finding, Subject
-from lightning_clip.utils.formats import FORMAT_VERSION, save_json, save_text
+from lightning_clip.utils.formats import save_json, save_text
+from lightning_clip.utils.ownership import in_folder
+from lightning_clip.utils.versions import REPORTS_VERSION
 
 PAGE = "diagnose.html"
 DRAW = {
@@ -25,11 +27,14 @@ DRAW = {
     "distance_from_mean": figures.distance_from_mean,
     "mahalanobis": figures.mahalanobis,
 }
+FILES = in_folder(
+    "diagnose", PAGE, *(f"{n}.{kind}" for n in DRAW for kind in ("json", "pdf", "png"))
+)
 
 
 def run(config: Config) -> None:
     words = candidate_words(config.diagnose)
-    check_output(config, ["diagnose"])
+    check_output(config, FILES)
     tracking.check(config)
     dat = make_method("dat", config.settings.get("dat", {}))
     splits = list(dict.fromkeys([*dat.pool, "val", config.data.evaluate]))
@@ -39,7 +44,7 @@ def run(config: Config) -> None:
     subject = Subject(data, config.data.evaluate, dat)
     findings = diagnose(subject, words, config.diagnose.word_prompts)
     summary = headline(subject)
-    with saving(config, ["diagnose"], data) as (config, staged):
+    with saving(config, FILES, data) as (config, staged):
         write_findings(findings, summary, Path(config.model.name).name, staged / "diagnose")
     folder = config.output_dir / "diagnose"
     log_findings(findings, config, folder)
@@ -76,12 +81,12 @@ def write_findings(findings: list[Finding], headline: str, model: str, folder: P
         if finding.numbers:
             png = save_figure(DRAW[finding.name], finding.numbers, stem)
             pictures[finding.name] = b64encode(png.read_bytes()).decode()
-    template = templates().get_template(PAGE)
+    template = templates(Path(__file__).parent).get_template(PAGE)
     page = template.render(
         findings=findings,
         headline=headline,
         model=model,
-        version=FORMAT_VERSION,
+        version=REPORTS_VERSION,
         pictures=pictures,
     )
     save_text(folder / PAGE, page)

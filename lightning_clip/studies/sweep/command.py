@@ -22,11 +22,11 @@ from lightning_clip.report.text import Screen, counted, percent
 from lightning_clip.report.tracking import track
 from lightning_clip.studies.sweep.grid import Sweep, sweep
 from lightning_clip.utils.formats import save_json, save_parquet
+from lightning_clip.utils.ownership import in_folder
 
+FILES = in_folder("sweep", "sweep.json", "sweep.parquet", "curves.pdf", "curves.png")
 SHOWN = ("worst_group", "mean")  # in the terminal and in the curves
-
 MAX_TICKS = 8
-
 MAX_LINES = 12
 
 
@@ -35,14 +35,14 @@ def run(config: Config) -> None:
     points = options.points(config.settings.get(options.method, {}))
     methods = [method_class(options.method)(**settings) for settings in points]
     refuse_leaks(methods, "test")  # val is held out in folds, so a pool may hold it
-    check_output(config, ["sweep"])
+    check_output(config, FILES)
     tracking.check(config)
     test = config.data.evaluate == "test"
     data = pipeline.encode(config, methods, ["val", "test"] if test else ["val"])
     if data is None:
         return
     result = sweep(data, options.method, methods, list(options.grid), options.folds, test)
-    with saving(config, ["sweep"], data) as (config, staged):
+    with saving(config, FILES, data) as (config, staged):
         write_sweep(result, staged / "sweep")
     folder = config.output_dir / "sweep"
     log_sweep(result, config, folder)

@@ -1,15 +1,13 @@
 import subprocess
 import sys
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
 from lightning_clip.cli.arguments import parse
 from lightning_clip.config.load import dump_config, load_config
-from lightning_clip.config.run import DatasetName
 from lightning_clip.config.task import Task
-from lightning_clip.data.known import DATASETS
+from lightning_clip.data.sources.known import DATASETS
 from lightning_clip.utils.errors import UserError
 
 SHIPPED = sorted(path.name for path in (Path(__file__).parents[1] / "configs").glob("*.yaml"))
@@ -131,6 +129,7 @@ def test_python_callers_may_pass_paths():
 
 
 def test_each_dataset_that_a_config_may_name_has_a_reader():
-    assert set(get_args(DatasetName)) == {"demo", *DATASETS}
+    for name in ("demo", *DATASETS):
+        assert configure(f"data: {{dataset: {name}}}").data.dataset == name
     with pytest.raises(UserError, match=r"data\.dataset: got 'celebA'; expected .*'celeba'"):
         configure("data: {dataset: celebA}")

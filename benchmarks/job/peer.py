@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from measure import Cost, measure, ours, publish
 
 from lightning_clip.config.load import load_config
-from lightning_clip.data.load import load_dataset
+from lightning_clip.data.load import list_dataset
 from lightning_clip.data.shards.write import image_member, write_shards
 
 PROMPTS = ("a photo of a {c}.", "This is the image of a {c}.")
@@ -19,7 +19,7 @@ PROMPTS = ("a photo of a {c}.", "This is the image of a {c}.")
 
 def write_test_split(root: Path, images: int | None, folder: Path) -> int:
     """The test split in CLIP_benchmark's layout, with a shard for each of its workers."""
-    dataset = load_dataset(load_config("waterbirds.yaml", {"data": {"root": str(root)}}))
+    dataset = list_dataset(load_config("waterbirds.yaml", {"data": {"root": str(root)}}))
     rows = dataset.table[dataset.table["split"] == "test"]
     rows = rows.sample(images, random_state=0) if images else rows
     samples = [

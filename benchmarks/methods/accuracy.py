@@ -19,7 +19,7 @@ from torch.nn.functional import normalize
 
 from lightning_clip.config.load import load_config
 from lightning_clip.config.run import Config
-from lightning_clip.data.load import load_dataset
+from lightning_clip.data.load import list_dataset, split_dataset
 from lightning_clip.embedding.embedded import Encoded
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts
@@ -43,7 +43,7 @@ def load(config: Config, embeddings: str | None) -> Encoded:
         data = encode(config, [], ["train", "val", config.data.evaluate])
         assert data is not None, "Run this on one rank."
         return data
-    dataset = load_dataset(config)
+    dataset = split_dataset(list_dataset(config), config)
     rows = torch.from_numpy(np.load(embeddings.format(model=config.model.name))).float()
     assert len(rows) == len(dataset.table), "There must be one embedding per row of the table."
     backbone = load_backbone(config.model, config.cache_dir)

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from lightning_clip import __version__
 from lightning_clip.config.load import Options, load_config, merge, options_of, parse_yaml
-from lightning_clip.config.run import NO_IMAGES, Config
+from lightning_clip.config.run import NO_IMAGES, Config, DataConfig
 from lightning_clip.config.task import PLACEHOLDER
 from lightning_clip.utils.errors import UserError, suggest
 
@@ -124,9 +124,18 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
         overrides = merge(overrides, value)
     if command.options:
         given["config"] = load_config(given["config"], overrides)
-    if command.needs_data and given["config"].data.source is None:
-        raise UserError(NO_IMAGES)
+        _check_data(given["config"].data, command)
     return name, given
+
+
+def _check_data(data: DataConfig, command: Command) -> None:
+    """Reading the data would show these too, but only after torch is imported."""
+    if command.needs_data and data.source is None:
+        raise UserError(NO_IMAGES)
+    if data.dataset is not None:
+        from lightning_clip.data.sources.known import check_name  # imports pandas
+
+        check_name(data.dataset)
 
 
 def _parser() -> _Parser:

@@ -27,12 +27,12 @@ def run_predict(config: Config) -> None:
 
 
 def run_pack(config: Config, output: Path) -> None:
-    from lightning_clip.data.load import load_listing
+    from lightning_clip.data.load import listing_to_pack
     from lightning_clip.data.shards.write import export
 
     check_writable(output.resolve().parent, "--output")
     with source_lock(config.data.source, config.cache_dir):
-        listing = load_listing(config)
+        listing = listing_to_pack(config)
     counts = export(listing, output.resolve(), config.data)
     megabytes = sum((output / name).stat().st_size for name in counts) / 1e6
     print(

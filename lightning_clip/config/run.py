@@ -13,17 +13,15 @@ from lightning_clip.config.studies import CoverageConfig, DiagnoseConfig, SweepC
 from lightning_clip.config.task import Task
 from lightning_clip.utils.versions import CONFIG_VERSION
 
-DatasetName = Literal["demo", "waterbirds", "celeba", "cats", "covid", "fmow"]
 NO_IMAGES = "No images were given. Set data.root to a folder or to shards."
-
 Precision = Literal["32-true", "bf16-true", "16-true"]
 
 
 class DataConfig(Section):
     root: Location | None = None
     """A folder with a metadata table, <split>/<class>/ folders, an official dataset, or shards."""
-    dataset: DatasetName | None = None
-    """demo, waterbirds, celeba, cats, covid or fmow. Without root, the first three are fetched."""
+    dataset: str | None = None
+    """A known dataset, such as demo, waterbirds or celeba. Without root, these are fetched."""
     url: Location | None = None
     """A mirror of the known dataset's .tar.gz archive, to download in place of the official one."""
     metadata: Location | None = None
@@ -105,6 +103,8 @@ class TrainerConfig(Section):
     """Nodes in the job. By default, those that torchrun or SLURM started."""
     precision: Precision | Literal["auto"] = "auto"
     """Precision of the image encoders. auto is bf16-true for ViT-B-32 and RN50, where native."""
+    fast_path: bool = True
+    """Swap quicker modules into CLIP and BLIP. false runs them as their libraries built them."""
 
 
 class Config(Section):
@@ -114,7 +114,7 @@ class Config(Section):
     task: Task = Field(default_factory=Task)
     model: ModelConfig = Field(default_factory=ModelConfig)
     methods: list[str] = Field(default=["zero_shot"], min_length=1)
-    """Methods to score: built-in names, or package.module.Class for your own."""
+    """Methods to score: built-in names, all, or package.module.Class for your own."""
     settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Settings for each method, as in --settings.dat.k 5."""
     output_dir: LocalPath = Field(default=Path("runs/run"), validate_default=True)
@@ -122,7 +122,7 @@ class Config(Section):
     cache_dir: LocalPath = Field(default_factory=default_cache_dir, validate_default=True)
     """For downloads, shards and embeddings. By default LIGHTNING_CLIP_CACHE, or the usual place."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Seeds the automatic split, max_per_group and the methods that draw samples."""
+    """Seeds the automatic split, max_per_group and every method."""
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     blip: BlipConfig = Field(default_factory=BlipConfig)
     report: ReportConfig = Field(default_factory=ReportConfig)

@@ -1,116 +1,16 @@
-"""A dataset as one table: as its layout lists it, and once it is checked and split."""
+"""A dataset as one checked table."""
 
-import posixpath
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from lightning_clip.config.run import DataConfig
 from lightning_clip.config.task import Task
-from lightning_clip.data.shards.index import ADDRESS_COLUMNS
-from lightning_clip.data.tables import find_column, need_column
-from lightning_clip.utils.console import log
-from lightning_clip.utils.errors import UserError, some
 
-ROLES = ("label", "attribute", "split")
-RESERVED = {"key", *ROLES, "unit", "_path", "_row", "_split", "_fault", *ADDRESS_COLUMNS}
+UNDRAWN = ""  # every row's split, where the data gives none and none is drawn yet
 
 Copies = list[list[tuple[str, str]]]
 """For each picture that occurs more than once, the key and split of each copy."""
-
-
-@dataclass(frozen=True)
-class Listing:
-    """One row per image.
-
-    `table` has `key`, the location columns of `Dataset`, the user's further columns, and whichever
-    of `label`, `attribute` and `split` the data has. Labels are text as the user wrote it, or
-    integers where the format defines them as indices. `_row` is the row in a metadata file.
-    """
-
-    table: pd.DataFrame
-    source: Path | str  # what messages point to
-    classes: list[str] = field(default_factory=list)  # the names that the data itself declares
-    attributes: list[str] = field(default_factory=list)
-    phrases: dict[str, str] = field(default_factory=dict)
-    class_prompts: list[str] = field(default_factory=list)
-    left_out: dict[str, list[str]] = field(default_factory=dict)  # a plain reason -> keys
-
-    @property
-    def is_by_folders(self) -> bool:
-        """Whether the labels are the names of folders."""
-        return "_path" in self.table and "_row" not in self.table
-
-
-def name_rows(rows: pd.DataFrame, limit: int = 5) -> str:
-    """The first few rows, each by its key and, if it came from a table, its number."""
-    first = rows.head(limit)
-    numbers = first["_row"].fillna(0) if "_row" in first else [0] * len(first)
-    shown = ", ".join(
-        f"row {int(number)} ({key!r})" if number else repr(key)
-        for key, number in zip(first["key"], numbers, strict=True)
-    )
-    return shown if len(rows) <= limit else f"{shown} and {len(rows) - limit:,} more"
-
-
-def name_left_out(source: Path | str, left_out: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Warn of each reason that has keys, and return those, as text that any file can hold."""
-    named = {
-        reason: [key.encode(errors="backslashreplace").decode() for key in keys]
-        for reason, keys in left_out.items()
-        if keys
-    }
-    for reason, keys in named.items():
-        log.warning(f"{source}: {len(keys):,} left out ({reason}): {some(keys)}.")
-    return named
-
-
-def file_columns(data: DataConfig) -> tuple[str, ...]:
-    """The names that a table's column of files may have. file_name is Hugging Face's."""
-    return ("file", "file_name", "filename") if data.file_column == "file" else (data.file_column,)
-
-
-def own_name(column: str) -> str:
-    """The name under which a user's further column travels, clear of ours."""
-    return f"{column.lstrip('_')}_original" if column in RESERVED else column
-
-
-def with_roles(table: pd.DataFrame, data: DataConfig, source: Path | str) -> pd.DataFrame:
-    """A user's columns, with those that the config names as `label`, `attribute` and `split`."""
-    chosen = {}
-    for role in ROLES:
-        option = f"{role}_column"
-        name = getattr(data, option)
-        if name != role:
-            chosen[role] = need_column(table, name, source, f"Set data.{option}.")
-        elif found := find_column(table.columns, name):
-            chosen[role] = found
-    used = [column for column in chosen.values() if column != data.unit]
-    further = table.drop(columns=used).rename(columns=own_name)
-    return further.assign(**{role: table[column] for role, column in chosen.items()})
-
-
-def with_keys(table: pd.DataFrame, files: pd.Series, source: Path) -> pd.DataFrame:
-    """Add `key` and `_row`. One file has one key, however its path was spelled."""
-    if len(blank := files.index[files == ""]):
-        raise UserError(f"{source}: row {blank[0]} names no file. Fill it in or delete the row.")
-    keys = [posixpath.normpath(file.replace("\\", "/")) for file in files.tolist()]
-    return table.assign(key=pd.array(keys, dtype="str"), _row=table.index)
-
-
-def under(folder: Path, files: pd.Series) -> pd.Series:
-    """The path of each file, which is either absolute or relative to `folder`."""
-    is_absolute = files.str.match(r"/|[A-Za-z]:/")
-    return files.where(is_absolute, f"{folder.as_posix()}/" + files)
-
-
-def refuse_repeats(table: pd.DataFrame, column: str, source: Path | str) -> None:
-    repeated = table[table[column].duplicated(keep=False)]
-    if len(repeated):
-        rows = name_rows(repeated.sort_values(column, kind="stable"), limit=6)
-        raise UserError(f"{source} lists an image twice: {rows}. Keep one row for each image.")
 
 
 @dataclass(frozen=True)
@@ -120,7 +20,7 @@ class Dataset:
     Columns of `table`:
         key: the user's own name for the image; unique.
         label, attribute: int64 indices into the task's lists; -1 where blank.
-        split: train, val or test; blank until it is drawn.
+        split: train, val or test; or `UNDRAWN`.
         unit: int64; shared by the rows of one `data.unit`, and by copies of one picture.
         _path: the image file, for data that is not in shards yet.
         _shard, _start, _end, _digest: the sample's byte range in a shard, and its image's hash.
@@ -135,9 +35,9 @@ class Dataset:
     left_out: dict[str, list[str]] = field(default_factory=dict)  # a plain reason -> keys
     copies: Copies = field(default_factory=list)
 
-
-def is_parted(copies: list[tuple[str, str]]) -> bool:
-    return len({split for _, split in copies}) > 1
+    @property
+    def has_splits(self) -> bool:
+        return bool((self.table["split"] != UNDRAWN).all())
 
 
 def copies_in(table: pd.DataFrame, pictures: pd.Series) -> Copies:
@@ -147,3 +47,7 @@ def copies_in(table: pd.DataFrame, pictures: pd.Series) -> Copies:
     for key, split, picture in rows[rows.duplicated("picture", keep=False)].to_numpy().tolist():
         found.setdefault(picture, []).append((key, split))
     return list(found.values())
+
+
+def is_parted(copies: list[tuple[str, str]]) -> bool:
+    return len({split for _, split in copies}) > 1

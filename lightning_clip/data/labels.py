@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_clip.config.task import LETTER, unnumbered
-from lightning_clip.data.dataset import Listing, name_rows
+from lightning_clip.data.listing import Listing, name_rows
 from lightning_clip.data.locations import SPLIT_NAMES, natural_order, split_in_name
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some, suggest
@@ -48,14 +48,14 @@ STORAGE = re.compile(
 MANY_IMAGES = 10
 
 
-def encode(listing: Listing, role: Role, given: list[str]) -> tuple[np.ndarray, list[str]]:
+def label_indices(listing: Listing, role: Role, given: list[str]) -> tuple[np.ndarray, list[str]]:
     """Each row's index, -1 where blank, and the names: those given, or else the data's."""
     declared = listing.classes if role == "label" else listing.attributes
     if role not in listing.table:
         return np.full(len(listing.table), -1), given or declared
     column = listing.table[role]
     if pd.api.types.is_integer_dtype(column):
-        return _encode_indices(listing, role, given, declared), given or declared
+        return _reordered_indices(listing, role, given, declared), given or declared
     codes, uniques = pd.factorize(column)
     blanks = _blanks([value for value in uniques if value], given or declared, listing, role)
     values = [value for value in uniques if value and value not in blanks]
@@ -63,7 +63,7 @@ def encode(listing: Listing, role: Role, given: list[str]) -> tuple[np.ndarray, 
     index = _match(values, names, listing, role)
     indices = np.array([index.get(value, -1) for value in uniques], dtype=np.int64)[codes]
     if role == "label" and not (given or declared):
-        check_classes(names, indices, listing)
+        _check_classes(names, indices, listing)
     return indices, names
 
 
@@ -117,7 +117,7 @@ def _rows_with(values: list[str], listing: Listing, role: Role) -> str:
     return name_rows(listing.table[listing.table[role].isin(values)], 3)
 
 
-def _encode_indices(
+def _reordered_indices(
     listing: Listing, role: Role, given: list[str], declared: list[str]
 ) -> np.ndarray:
     """The task may reorder the data's own names, or give others in the same order."""
@@ -142,14 +142,14 @@ def _encode_indices(
     )
 
 
-def plain(value: str) -> str:
+def plain_name(value: str) -> str:
     """Undo what files do to a name: decomposed accents, odd spaces, and 1 saved as 1.0."""
     number = WHOLE_NUMBER.fullmatch(value)
     return number[1] if number else " ".join(unicodedata.normalize("NFC", value).split())
 
 
 def _loose(value: str) -> str:
-    return plain(value).casefold()
+    return plain_name(value).casefold()
 
 
 def _run_together(value: str) -> str:
@@ -170,8 +170,8 @@ def _alike(names: Iterable[str], form: Callable[[str], str]) -> dict[str, list[s
 
 
 def _names_among(values: list[str], listing: Listing, role: Role) -> list[str]:
-    names = sorted({plain(value) for value in values}, key=lambda n: (natural_order(n), n))
-    refuse_several(values, listing, role, OPTIONS[role])
+    names = sorted({plain_name(value) for value in values}, key=lambda n: (natural_order(n), n))
+    _refuse_several(values, listing, role)
     for spellings in _alike(names, _run_together).values():
         if len(spellings) > 1:
             raise UserError(
@@ -205,16 +205,18 @@ def _match(values: list[str], names: list[str], listing: Listing, role: Role) ->
     positions = {str(index): index for index in range(len(names))}
     index = _as_names(values, names)
     others = [value for value in values if value not in index]
-    if unknown := [value for value in others if plain(value) not in positions]:
-        refuse_several(unknown, listing, role, OPTIONS[role])
+    if unknown := [value for value in others if plain_name(value) not in positions]:
+        _refuse_several(unknown, listing, role)
         raise _unknown(unknown, names, listing, role)
     # Beside an index, a number that also names another class could be either.
-    if others and (both := [v for v, at in index.items() if positions.get(plain(v), at) != at]):
+    if others and (
+        both := [v for v, at in index.items() if positions.get(plain_name(v), at) != at]
+    ):
         raise UserError(
             f"{listing.source}: the {role} {others[0]!r} can only be an index, while {both[0]!r} "
             f"may be an index or a name in {OPTIONS[role]}. Write names in every row."
         )
-    return index | {value: positions[plain(value)] for value in others}
+    return index | {value: positions[plain_name(value)] for value in others}
 
 
 def _unknown(values: list[str], names: list[str], listing: Listing, role: Role) -> UserError:
@@ -230,14 +232,15 @@ def is_storage(name: str) -> bool:
     return bool(STORAGE.fullmatch(name))
 
 
-def refuse_several(values: list[str], listing: Listing, role: str, option: str) -> None:
+def _refuse_several(values: list[str], listing: Listing, role: Role) -> None:
     if role == "attribute" and _are_crossed(values):
         return
     if several := [value for value in values if SURELY_SEVERAL.search(value)] or _mixes(values):
         rows = name_rows(listing.table[listing.table[role] == several[0]], 1)
         raise UserError(
             f"{listing.source}: {several[0]!r} in {rows} looks like a list of {role}s, and an "
-            f"image can have only one. Keep one in each cell, or list it as a name in {option}."
+            f"image can have only one. Keep one in each cell, or list it as a name in "
+            f"{OPTIONS[role]}."
         )
 
 
@@ -266,7 +269,7 @@ def _in_parts(values: list[str], separator: str) -> dict[str, set[str]]:
     return {value: own for value, own in parts.items() if len(own) > 1}
 
 
-def check_classes(names: list[str], labels: np.ndarray, listing: Listing) -> None:
+def _check_classes(names: list[str], labels: np.ndarray, listing: Listing) -> None:
     """Refuse classes that make no sense as a whole, and name single ones that look like slips."""
     if not names:
         return

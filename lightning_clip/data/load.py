@@ -1,4 +1,4 @@
-"""From a config to the table of images."""
+"""From a config to the table of images: listed and checked first, then split and sampled."""
 
 import re
 from collections.abc import Mapping
@@ -14,19 +14,11 @@ from lightning_clip.config.run import Config, DataConfig
 from lightning_clip.config.section import SPLITS
 from lightning_clip.config.task import Task
 from lightning_clip.data.copies import picture_names
-from lightning_clip.data.dataset import (
-    Copies,
-    Dataset,
-    Listing,
-    copies_in,
-    name_rows,
-    refuse_repeats,
-)
-from lightning_clip.data.folders import mostly_missing
-from lightning_clip.data.labels import encode
-from lightning_clip.data.layouts import read_listing
+from lightning_clip.data.dataset import UNDRAWN, Copies, Dataset, copies_in
+from lightning_clip.data.labels import label_indices
+from lightning_clip.data.listing import Listing, mostly_missing, name_rows, refuse_repeats
+from lightning_clip.data.sources import read_listing
 from lightning_clip.data.splits import (
-    UNDRAWN,
     draw_splits,
     given_splits,
     join_units,
@@ -40,39 +32,29 @@ from lightning_clip.utils.errors import UserError, some, suggest
 CODE = re.compile(r"(class|label|category|[cn])?[-_ ]?\d+", re.IGNORECASE)  # n01440764 is WordNet's
 
 
-def load_dataset(config: Config) -> Dataset:
-    """The checked, split and sampled table, and the task with what the data adds to it."""
-    return split_dataset(list_dataset(config), config)
-
-
 def list_dataset(config: Config) -> Dataset:
     """Every row, checked. No image is read, so a split that the data does not give is `UNDRAWN`."""
-    listing = index_listing(read_listing(config), config.task, config.data)
-    dataset = as_dataset(listing, config.task)
-    _check_evaluated(dataset, config.data)
+    dataset = _as_dataset(read_listing(config), config.task, config.data)
+    if dataset.has_splits:
+        _check_evaluated(dataset.table, dataset.source, config.data)
     return dataset
 
 
 def split_dataset(listed: Dataset, config: Config) -> Dataset:
+    """With a split for every row, and at most `data.max_per_group` rows of each group."""
     table, copies = _with_splits(listed.table, listed.source, config)
-    _check_evaluated(replace(listed, table=table), config.data)
+    _check_evaluated(table, listed.source, config.data)
     counts = _train_counts(table, listed.task)
     return replace(listed, table=_sampled(table, config), train_counts=counts, copies=copies)
 
 
-def as_dataset(indexed: Listing, task: Task) -> Dataset:
-    task = _complete_task(task, indexed)
-    counts = _train_counts(indexed.table, task)
-    return Dataset(indexed.table, task, counts, str(indexed.source), indexed.left_out)
-
-
-def load_listing(config: Config) -> Listing:
-    """The rows of `load_dataset` for packing, which needs no task.
+def listing_to_pack(config: Config) -> Listing:
+    """The rows that `split_dataset` would give, for packing, which needs no task.
 
     `label` and `attribute` are names, "" where blank: the task's where it lists any, and else the
     data's own. `classes` and `attributes` list them. There is no `unit` column.
     """
-    listing = index_listing(read_listing(config), config.task, config.data)
+    listing = _indexed(read_listing(config), config.task, config.data)
     table, _ = _with_splits(listing.table, listing.source, config)
     table = _sampled(table, config).drop(columns="unit")
     for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
@@ -80,12 +62,41 @@ def load_listing(config: Config) -> Listing:
     return replace(listing, table=table)
 
 
-def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
+def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) -> Dataset:
+    """`columns` has label, attribute, split and unit: each None, or one value for each row."""
+    table = pd.DataFrame({"key": [f"row {row}" for row in range(count)], "split": "train"})
+    for name, values in columns.items():
+        if values is None:
+            continue
+        if np.shape(values) != (count,):
+            raise UserError(
+                f"There are {count:,} embeddings, and {name}s of shape {np.shape(values)}."
+            )
+        table["group" if name == "unit" else name] = _as_text(values)
+    if (table["split"] == "").all():
+        table["split"] = "train"
+    data = DataConfig(unit="group" if "group" in table else None)
+    return _as_dataset(Listing(table, "The arguments"), task, data)
+
+
+def _as_text(values: ArrayLike) -> pd.Series:
+    series = pd.Series(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
+    return series.mask(series.isna(), "").astype("str")
+
+
+def _as_dataset(listing: Listing, task: Task, data: DataConfig) -> Dataset:
+    listing = _indexed(listing, task, data)
+    task = _complete_task(task, listing)
+    counts = _train_counts(listing.table, task)
+    return Dataset(listing.table, task, counts, str(listing.source), listing.left_out)
+
+
+def _indexed(listing: Listing, task: Task, data: DataConfig) -> Listing:
     """All rows in the form of `Dataset.table`, with the names that their indices refer to."""
     listing = replace(listing, table=listing.table.reset_index(drop=True))
     _check_images(listing)
-    labels, classes = encode(listing, "label", task.classes)
-    attributes, attribute_names = encode(listing, "attribute", task.attributes)
+    labels, classes = label_indices(listing, "label", task.classes)
+    attributes, attribute_names = label_indices(listing, "attribute", task.attributes)
     units = unit_names(listing, data)
     table = listing.table.assign(
         label=labels,
@@ -96,43 +107,6 @@ def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
     first = ["key", "label", "attribute", "split", "unit"]
     table = table[[*first, *table.columns.drop(first)]]
     return replace(listing, table=table, classes=classes, attributes=attribute_names)
-
-
-def _with_splits(
-    table: pd.DataFrame, source: object, config: Config
-) -> tuple[pd.DataFrame, Copies]:
-    """The table as it is, or with a drawn split in which copies of one picture stay together."""
-    if (table["split"] != UNDRAWN).all():
-        return table, []
-    pictures = picture_names(table, config.cache_dir)
-    units = unit_names(Listing(table, str(source)), config.data)
-    # A unit's name comes first in order, so that a patient stays put when a scan is added.
-    names = ("2:" + pictures).where(pictures != "", "3:" + _relative_keys(table, config))
-    names = ("1:" + units).where(units != "", names)
-    table = table.assign(unit=join_units(pd.factorize(names, sort=True)[0], pictures))
-    splits = draw_splits(table, names, config.data.split_fractions, config.seed)
-    counts = ", ".join(f"{(splits == split).sum():,} {split}" for split in SPLITS)
-    log.info(
-        f"{source} gives no split, so one was drawn with seed {config.seed}: {counts}. "
-        "Images without a label go to test."
-    )
-    table = table.assign(split=splits)
-    return table, copies_in(table, pictures)
-
-
-def _relative_keys(table: pd.DataFrame, config: Config) -> pd.Series:
-    """The same whether a table gives its paths in full or from the root."""
-    root = config.data.root or Path(config.data.metadata or "").parent
-    return table["key"].str.removeprefix(f"{Path(root).as_posix()}/")
-
-
-def _check_evaluated(dataset: Dataset, data: DataConfig) -> None:
-    splits = dataset.table["split"].unique()
-    if data.evaluate not in splits and UNDRAWN not in splits:
-        raise UserError(
-            f"{dataset.source} has no {data.evaluate} images to score. "
-            f"Set data.evaluate to one of {some(splits)}."
-        )
 
 
 def _check_images(listing: Listing) -> None:
@@ -186,11 +160,47 @@ def _complete_task(task: Task, listing: Listing) -> Task:
         raise UserError(f"The task does not fit {listing.source}: task.{cause}") from error
 
 
+def _with_splits(
+    table: pd.DataFrame, source: object, config: Config
+) -> tuple[pd.DataFrame, Copies]:
+    """The table as it is, or with a drawn split in which copies of one picture stay together."""
+    if (table["split"] != UNDRAWN).all():
+        return table, []
+    pictures = picture_names(table, config.cache_dir)
+    units = unit_names(Listing(table, str(source)), config.data)
+    # A unit's name comes first in order, so that a patient stays put when a scan is added.
+    names = ("2:" + pictures).where(pictures != "", "3:" + _relative_keys(table, config))
+    names = ("1:" + units).where(units != "", names)
+    table = table.assign(unit=join_units(pd.factorize(names, sort=True)[0], pictures))
+    splits = draw_splits(table, names, config.data.split_fractions, config.seed)
+    counts = ", ".join(f"{(splits == split).sum():,} {split}" for split in SPLITS)
+    log.info(
+        f"{source} gives no split, so one was drawn with seed {config.seed}: {counts}. "
+        "Images without a label go to test."
+    )
+    table = table.assign(split=splits)
+    return table, copies_in(table, pictures)
+
+
 def _sampled(table: pd.DataFrame, config: Config) -> pd.DataFrame:
     if not (limit := config.data.max_per_group):
         return table
     sample = sample_groups(table, _relative_keys(table, config), limit, config.seed)
     return sample.reset_index(drop=True)
+
+
+def _relative_keys(table: pd.DataFrame, config: Config) -> pd.Series:
+    """The same whether a table gives its paths in full or from the root."""
+    root = config.data.root or Path(config.data.metadata or "").parent
+    return table["key"].str.removeprefix(f"{Path(root).as_posix()}/")
+
+
+def _check_evaluated(table: pd.DataFrame, source: str, data: DataConfig) -> None:
+    if data.evaluate not in (splits := table["split"].unique()):
+        raise UserError(
+            f"{source} has no {data.evaluate} images to score. "
+            f"Set data.evaluate to one of {some(splits)}."
+        )
 
 
 def _train_counts(table: pd.DataFrame, task: Task) -> np.ndarray:
@@ -202,25 +212,3 @@ def _train_counts(table: pd.DataFrame, task: Task) -> np.ndarray:
     counts = np.zeros((len(task.classes), max(len(task.attributes), 1)), dtype=np.int64)
     np.add.at(counts, (labels[known], attributes[known]), 1)
     return counts
-
-
-def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) -> Dataset:
-    """`columns` has label, attribute, split and unit: each None, or one value for each row."""
-    table = pd.DataFrame({"key": [f"row {row}" for row in range(count)], "split": "train"})
-    for name, values in columns.items():
-        if values is None:
-            continue
-        if np.shape(values) != (count,):
-            raise UserError(
-                f"There are {count:,} embeddings, and {name}s of shape {np.shape(values)}."
-            )
-        table["group" if name == "unit" else name] = _as_text(values)
-    if (table["split"] == "").all():
-        table["split"] = "train"
-    data = DataConfig(unit="group" if "group" in table else None)
-    return as_dataset(index_listing(Listing(table, "The arguments"), task, data), task)
-
-
-def _as_text(values: ArrayLike) -> pd.Series:
-    series = pd.Series(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
-    return series.mask(series.isna(), "").astype("str")

@@ -9,13 +9,13 @@ from scipy.sparse.csgraph import connected_components
 
 from lightning_clip.config.run import DataConfig
 from lightning_clip.config.section import SPLITS
-from lightning_clip.data.dataset import Listing, name_rows, own_name
+from lightning_clip.data.dataset import UNDRAWN
 from lightning_clip.data.labels import is_blank
+from lightning_clip.data.listing import Listing, name_rows, unreserved
 from lightning_clip.data.locations import SPLIT_NAMES
 from lightning_clip.data.tables import need_column
 from lightning_clip.utils.errors import UserError, some
 
-UNDRAWN = ""
 FILLED_FIRST = ("test", "train", "val")  # so that the smallest groups are still scored and fitted
 
 
@@ -23,7 +23,7 @@ def unit_names(listing: Listing, data: DataConfig) -> pd.Series:
     """Each row's `data.unit`, or "" if it has none."""
     if data.unit is None:
         return pd.Series("", listing.table.index, dtype="str")
-    column = need_column(listing.table, own_name(data.unit), listing.source, "Set data.unit.")
+    column = need_column(listing.table, unreserved(data.unit), listing.source, "Set data.unit.")
     values = listing.table[column].astype("str")
     return values.mask(is_blank(values), "")
 

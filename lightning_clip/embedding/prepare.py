@@ -11,7 +11,7 @@ from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import Dataset, copies_in, is_parted
 from lightning_clip.data.load import list_dataset, split_dataset
 from lightning_clip.data.shards.write import with_addresses
-from lightning_clip.data.splits import UNDRAWN, join_units
+from lightning_clip.data.splits import join_units
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.registry import method_name
 from lightning_clip.utils.console import log
@@ -25,7 +25,7 @@ def list_images(config: Config, methods: Sequence[Method]) -> Dataset:
         listed = list_dataset(config)
     for method in methods:
         method.check(listed.task)
-    if (listed.table["split"] != UNDRAWN).all():
+    if listed.has_splits:
         _check_pools(listed.table, methods)
     return listed
 
@@ -38,7 +38,7 @@ def in_shards(
     with source_lock(source, config.cache_dir):
         dataset = split_dataset(listed, config)
         dataset = replace(dataset, table=dataset.table[dataset.table["split"].isin(needed)])
-        if (listed.table["split"] != UNDRAWN).all():  # a drawn split has seen to its copies
+        if listed.has_splits:  # a drawn split has seen to its copies
             dataset = _without_leaks(dataset, config)
         _check_pools(dataset.table, methods)
         table = with_addresses(dataset.table.reset_index(drop=True), source, config.cache_dir)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_clip.config.run import Config
-from lightning_clip.data.splits import UNDRAWN
+from lightning_clip.data.dataset import UNDRAWN
 from lightning_clip.data.tables import find_column
 from lightning_clip.methods.parts.rows import join_names
 from lightning_clip.metrics.breakdown import BLANK, Breakdown, Scorer

@@ -14,8 +14,8 @@ from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
 from lightning_clip.config.section import absolute
 from lightning_clip.data.dataset import Dataset
-from lightning_clip.data.layouts import load_unlabelled
 from lightning_clip.data.shards.write import with_addresses
+from lightning_clip.data.sources.unlabelled import list_unlabelled
 from lightning_clip.embedding import hardware
 from lightning_clip.embedding.embedded import Encoded
 from lightning_clip.embedding.images import encode_dataset
@@ -65,7 +65,7 @@ def encode_images(
     """With a classifier: all that it needs, from the weights that it was fitted on."""
     source = absolute(images[0]) if images else None
     with source_lock(source, config.cache_dir):
-        table = load_unlabelled(list(images), config.cache_dir)
+        table = list_unlabelled(list(images), config.cache_dir)
         table = with_addresses(table, source, config.cache_dir)
     table = table.assign(label=UNKNOWN, attribute=UNKNOWN, split=SPLIT, unit=table.index)
     fitted_on = classifier.backbone if classifier else None

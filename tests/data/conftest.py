@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from lightning_clip.config.run import Config
-from lightning_clip.data.load import load_dataset
+from lightning_clip.data.load import list_dataset, split_dataset
 
 
 @pytest.fixture
@@ -37,7 +37,11 @@ def configure(tmp_path):
 
 @pytest.fixture
 def load(configure):
-    return lambda *args, **options: load_dataset(configure(*args, **options))
+    def load(*args, **options):
+        config = configure(*args, **options)
+        return split_dataset(list_dataset(config), config)
+
+    return load
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lightning_clip.data.known import DATASETS
-from lightning_clip.data.remote import downloads
+from lightning_clip.data.sources.known import DATASETS
 from lightning_clip.utils.errors import UserError
 
 METADATA = """img_id,img_filename,y,split,place,place_filename
@@ -116,7 +115,8 @@ def test_a_kept_archive_that_is_corrupt_is_fetched_again(position, download, ser
 
 @pytest.mark.parametrize("first", [None, b"<html>We have moved</html>"])
 def test_a_second_source_stands_in_for_the_first(first, download, server, tar_bytes, monkeypatch):
-    monkeypatch.setattr(downloads, "SECOND_SOURCES", {f"{server.url}/a": f"{server.url}/b"})
+    both = replace(DATASETS["waterbirds"], second_urls={f"{server.url}/a": f"{server.url}/b"})
+    monkeypatch.setitem(DATASETS, "waterbirds", both)
     server.files["a"] = first
     with pytest.raises(UserError, match=r"/a .*/b failed too\. Pass"):
         download(url=f"{server.url}/a")
@@ -126,7 +126,7 @@ def test_a_second_source_stands_in_for_the_first(first, download, server, tar_by
 
 def test_waterbirds_has_a_second_source():
     name = "waterbird_complete95_forest2water2.tar.gz"
-    second = downloads.SECOND_SOURCES[DATASETS["waterbirds"].url]
+    second = DATASETS["waterbirds"].second_urls[DATASETS["waterbirds"].url]
     assert second == f"https://downloads.cs.stanford.edu/nlp/data/dro/{name}"
 
 

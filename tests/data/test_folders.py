@@ -6,7 +6,8 @@ from unicodedata import normalize
 import pytest
 from PIL import Image
 
-from lightning_clip.data.layouts import load_unlabelled, read_listing
+from lightning_clip.data.sources import read_listing
+from lightning_clip.data.sources.unlabelled import list_unlabelled
 from lightning_clip.utils.errors import UserError
 
 
@@ -41,7 +42,7 @@ def test_an_archive_beside_the_images_is_not_taken_for_a_shard(listed, touch, lo
     root = listed("file,label", "a.jpg,cat", "b.jpg,dog")
     touch(root, "backup.tar")
     assert load(root).table["key"].tolist() == ["a.jpg", "b.jpg"]
-    assert load_unlabelled([str(root)], root.parent)["key"].tolist() == ["a.jpg", "b.jpg"]
+    assert list_unlabelled([str(root)], root.parent)["key"].tolist() == ["a.jpg", "b.jpg"]
 
 
 def test_wrong_roots_say_what_is_expected(root, touch, load):
@@ -59,21 +60,21 @@ def test_wrong_roots_say_what_is_expected(root, touch, load):
 def test_classify_lists_a_folder_under_the_keys_of_predict(root, touch, load, tmp_path):
     touch(root, "train/cat/a.v2.jpg", "test/dog/b.png")
     expected = load(root).table[["key", "_path"]]
-    assert load_unlabelled([str(root)], tmp_path).equals(expected)
+    assert list_unlabelled([str(root)], tmp_path).equals(expected)
 
 
 def test_classify_mixes_files_patterns_and_shards(root, touch, write_shard, tmp_path):
     touch(root, "x[1]/a.jpg", "x[1]/b.jpg", "y/a.jpg", "scan")
     write_shard("shards/0.tar", {"s": {}})
     locations = ["x[1]/*.jpg", "y", "y/a.jpg", "scan", "shards"]
-    table = load_unlabelled([str(root / name) for name in locations], tmp_path / "cache")
+    table = list_unlabelled([str(root / name) for name in locations], tmp_path / "cache")
     assert table["key"].tolist() == [f"{root}/x[1]/a.jpg", "b.jpg", f"{root}/y/a.jpg", "scan", "s"]
     assert table["_path"].isna().tolist() == table["_shard"].notna().tolist() == [0, 0, 0, 0, 1]
 
 
 def test_classify_refuses_a_folder_without_images(root, tmp_path):
     with pytest.raises(UserError, match="holds no images"):
-        load_unlabelled([str(root)], tmp_path)
+        list_unlabelled([str(root)], tmp_path)
 
 
 def test_a_class_may_be_called_train(root, touch, load):
@@ -87,7 +88,7 @@ def test_a_named_file_keeps_its_name_as_its_key(root, touch, monkeypatch):
     (root / "rex.jpg").symlink_to("blobs/0a1b")
     monkeypatch.chdir(root)
     names = ["rex.jpg", "~draft.jpg"]
-    assert load_unlabelled(names, root.parent)["key"].tolist() == names
+    assert list_unlabelled(names, root.parent)["key"].tolist() == names
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
@@ -95,7 +96,7 @@ def test_a_named_file_keeps_its_name_as_its_key(root, touch, monkeypatch):
 def test_a_name_that_is_not_text_is_refused(location, root, touch):
     touch(root, os.fsdecode(b"caf\xe9.jpg"))
     with pytest.raises(UserError, match="not UTF-8"):
-        load_unlabelled([str(root / location)], root.parent)
+        list_unlabelled([str(root / location)], root.parent)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
@@ -124,7 +125,7 @@ def test_our_results_and_the_folders_of_tools_are_no_classes(root, touch, load, 
     (root / "runs/run/diagnose/diagnose.html").write_text('<meta name="format_version"')
     (root / "tried/sweep/sweep.json").write_text('{"format_version": 1,')
     assert load(root).task.classes == ["cat", "dog"]
-    assert load_unlabelled([str(root)], root.parent)["key"].tolist() == ["cat/a.jpg", "dog/b.jpg"]
+    assert list_unlabelled([str(root)], root.parent)["key"].tolist() == ["cat/a.jpg", "dog/b.jpg"]
     assert "WARNING" not in notes.text
 
 
@@ -172,7 +173,7 @@ def test_every_picture_is_read_or_counted(root, touch, configure, notes):
     }
     for location, found, lost in [(root, 7, 4), (root / "cat/*", 3, 2)]:
         notes.clear()
-        assert len(load_unlabelled([str(location)], root.parent)) == found
+        assert len(list_unlabelled([str(location)], root.parent)) == found
         assert f"{lost} left out (not in a format that can be read)" in notes.text
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_clip.data.known import DATASETS
+from lightning_clip.data.sources.known import DATASETS
 from lightning_clip.methods.registry import checked_settings
 from lightning_clip.utils.errors import UserError
 

@@ -4,7 +4,7 @@ import pytest
 from lightning_clip.config.studies import CoverageConfig
 from lightning_clip.config.task import Task, as_words
 from lightning_clip.data.labels import is_blank
-from lightning_clip.data.load import dataset_of, load_listing
+from lightning_clip.data.load import dataset_of, listing_to_pack
 from lightning_clip.studies.coverage.measures import task_terms
 from lightning_clip.utils.errors import UserError
 
@@ -77,8 +77,8 @@ def test_prompts_are_checked_against_classes_from_the_data(labelled, load):
 
 def test_packing_needs_no_task_and_uses_one_that_is_there(labelled, configure):
     root = labelled(["1", "", "1"])
-    assert load_listing(configure(root)).table["label"].tolist() == ["1", "", "1"]
-    listing = load_listing(configure(root, {"classes": ["cat", "dog"]}))
+    assert listing_to_pack(configure(root)).table["label"].tolist() == ["1", "", "1"]
+    listing = listing_to_pack(configure(root, {"classes": ["cat", "dog"]}))
     assert listing.table["label"].tolist() == ["dog", "", "dog"]
     assert (listing.classes, listing.attributes) == (["cat", "dog"], [])
     assert listing.table["attribute"].tolist() == ["", "", ""]

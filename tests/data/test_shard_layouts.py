@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from lightning_clip.data.layouts import load_unlabelled
-from lightning_clip.data.load import load_listing
+from lightning_clip.data.load import listing_to_pack
 from lightning_clip.data.shards.write import export
+from lightning_clip.data.sources.unlabelled import list_unlabelled
 from lightning_clip.utils.errors import UserError
 
 PETS = {"classes": ["cat", "dog"]}
@@ -30,7 +30,7 @@ def test_clip_benchmark_folder(benchmark, load):
     assert dataset.table["label"].tolist() == [0, 1, 2] * 3 + [0, 1, 1]  # indices, never names
     assert dataset.table["split"].tolist() == ["test"] * 11 + ["train"]
     assert dataset.task.class_texts()[0] == ["a 2", "the 2"]
-    assert load_unlabelled([str(benchmark)], benchmark.parent)["key"].tolist() == keys
+    assert list_unlabelled([str(benchmark)], benchmark.parent)["key"].tolist() == keys
 
 
 def test_a_preview_image_does_not_hide_the_shards(benchmark, touch, load):
@@ -173,7 +173,7 @@ def packed(listed, configure, load, tmp_path):
     rows = [f"im.{i}.jpg,{i % 2},{'in' if i % 3 else 'out'},00{i // 2}" for i in range(12)]
     root = listed("name,y,label,unit", *rows)
     config, out = configure(root, PETS, unit="unit", **OWN_COLUMNS), tmp_path / "packed"
-    export(load_listing(config), out, config.data)
+    export(listing_to_pack(config), out, config.data)
     return load(root, PETS, unit="unit", **OWN_COLUMNS), out
 
 

@@ -121,8 +121,9 @@ def test_a_table_past_the_limit_is_refused(listed, load, monkeypatch):
 def test_loading_imports_no_torch_and_leaves_the_folder_alone(listed, tmp_path):
     root = listed("file,label", "a.jpg,cat", "b.jpg,dog")
     script = (
-        "import sys; from lightning_clip.data.load import Config, load_dataset;"
-        "load_dataset(Config(data={'root': sys.argv[1]}, cache_dir=sys.argv[2]));"
+        "import sys; from lightning_clip.data.load import Config, list_dataset, split_dataset;"
+        "config = Config(data={'root': sys.argv[1]}, cache_dir=sys.argv[2]);"
+        "split_dataset(list_dataset(config), config);"
         "assert not {'torch', 'lightning'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, root, tmp_path / "cache"], check=True)

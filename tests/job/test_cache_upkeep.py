@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from lightning_clip.data.demo import draw_demo
 from lightning_clip.data.shards.index import addresses, index_shard, read_image
+from lightning_clip.data.sources.known.demo import draw_demo
 from lightning_clip.utils.cache import Cache, read_entry, write_entry
 from lightning_clip.utils.digests import digest_file
 
@@ -59,7 +59,7 @@ def test_a_damaged_copy_of_a_compressed_shard_is_made_again(suffix):
 
 
 def test_clearing_leaves_what_a_user_put_inside_the_cache(cli, monkeypatch):
-    monkeypatch.setattr("lightning_clip.data.demo.COUNTS", {"test": (1, 1)})
+    monkeypatch.setattr("lightning_clip.data.sources.known.demo.COUNTS", {"test": (1, 1)})
     cache = Cache(CACHE, "captions", {})
     cache.append(["a"], ["a cat"])
     backup = cache.folder.parent.with_name("lightning_clip.v1.backup") / f"{'0' * 32}.parquet"

@@ -1,1 +1,1 @@
-"""Fetching shards, tables and known datasets into the cache."""
+"""Fetching files from web servers and object stores into the cache."""

@@ -1,1 +1,1 @@
-"""WebDataset shards: checking and indexing them, reading their labels, and writing them."""
+"""WebDataset shards: checking, indexing and writing them, and the small files beside them."""

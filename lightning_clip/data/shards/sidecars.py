@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from lightning_clip.config.section import SPLITS
-from lightning_clip.data.dataset import Listing
+from lightning_clip.data.listing import Listing
 from lightning_clip.data.locations import MAX_EXPANSIONS, SPLIT_NAMES
 from lightning_clip.data.tables import read_text
 from lightning_clip.utils.errors import UserError

@@ -13,7 +13,6 @@ import pandas as pd
 from tqdm import tqdm
 
 from lightning_clip.config.run import DataConfig
-from lightning_clip.data.dataset import ROLES, Listing
 from lightning_clip.data.decoding import (
     HOW_TO_SKIP,
     IMAGE_SUFFIXES,
@@ -21,6 +20,7 @@ from lightning_clip.data.decoding import (
     UnreadableImageError,
     name_unreadable,
 )
+from lightning_clip.data.listing import ROLES, Listing
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
 from lightning_clip.data.shards.sidecars import PACK_FILE, Pack
 from lightning_clip.utils.console import log, progress

@@ -1,16 +1,20 @@
-"""Published datasets, read in the layouts that they are distributed in."""
+"""Published datasets, read in the layouts that they are distributed in, and the demo.
+
+To add one, describe it in a file here, list it in `DATASETS`, and give it a file in configs/.
+"""
 
 from dataclasses import replace
 from pathlib import Path
 
 from lightning_clip.config.run import DataConfig
-from lightning_clip.data.dataset import ROLES, Listing
-from lightning_clip.data.folders import default_table
-from lightning_clip.data.known import cats, celeba, covid, fmow, waterbirds
-from lightning_clip.data.known.base import KnownDataset
+from lightning_clip.data.listing import ROLES, Listing
+from lightning_clip.data.sources.known import cats, celeba, covid, fmow, waterbirds
+from lightning_clip.data.sources.known.base import KnownDataset
+from lightning_clip.data.sources.known.demo import draw_demo
+from lightning_clip.data.sources.root import DEMO, Root
 from lightning_clip.data.tables import mentions_column, need_column
 from lightning_clip.utils.console import log
-from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.errors import UserError, some
 
 DATASETS = {
     "waterbirds": waterbirds.WATERBIRDS,
@@ -19,12 +23,26 @@ DATASETS = {
     "covid": covid.COVID,
     "fmow": fmow.FMOW,
 }
-CHOSEN_BY_NAME_ONLY = {"cats"}  # an ImageNet folder may be meant for any other task
 
 
-def read_official(folder: Path, metadata: Path | None, data: DataConfig) -> Listing | None:
+def check_name(name: str | None) -> None:
+    if name not in (None, DEMO, *DATASETS):
+        raise UserError(f"data.dataset: got {name!r}; expected {some([DEMO, *DATASETS], 30)}.")
+
+
+def folder_of(name: str, url: str | None, cache_dir: Path) -> Path:
+    """The dataset's folder in the cache, which the first call fills."""
+    if name == DEMO:
+        return draw_demo(cache_dir)
+    from lightning_clip.data.sources.known.download import download  # imports aiohttp
+
+    return download(name, DATASETS[name], url, cache_dir)
+
+
+def read_official(root: Root) -> Listing | None:
     """The dataset that the config names or that the folder evidently is, if it is there."""
-    for dataset in _candidates(folder, metadata, data):
+    folder, metadata, data = root.folder, root.given_table, root.data
+    for dataset in _possible_datasets(root):
         marker = dataset.locate(folder, nested=data.dataset is not None)
         if metadata and dataset.marker_columns:  # the table may lie elsewhere, or be the user's own
             in_form = dataset.has_own_form(metadata)
@@ -40,25 +58,16 @@ def read_official(folder: Path, metadata: Path | None, data: DataConfig) -> List
     return None
 
 
-def not_found(folder: Path, data: DataConfig) -> UserError | None:
-    """The error for a folder that is not the dataset which the config names."""
-    if data.dataset not in DATASETS:
-        return None
-    dataset = DATASETS[data.dataset]
-    return UserError(f"{folder} does not hold {dataset.layout}. {dataset.how_to_get}")
-
-
-def _candidates(folder: Path, metadata: Path | None, data: DataConfig) -> list[KnownDataset]:
+def _possible_datasets(root: Root) -> list[KnownDataset]:
     """Unless a dataset is named, a table that has the config's file column is the user's own."""
-    if data.dataset is not None:
-        return [DATASETS[data.dataset]] if data.dataset in DATASETS else []
-    table = metadata or default_table(folder)
-    is_own = metadata or (table and mentions_column(table, data.file_column))
+    if name := root.data.dataset:
+        return [DATASETS[name]] if root.is_published else []
+    table, column = root.main_table, root.data.file_column
+    is_users = root.given_table or (table and mentions_column(table, column))
     return [
         dataset
-        for name, dataset in DATASETS.items()
-        if name not in CHOSEN_BY_NAME_ONLY
-        and (not is_own or data.file_column == dataset.columns.get("file"))
+        for dataset in DATASETS.values()
+        if dataset.is_recognised and (not is_users or column == dataset.columns.get("file"))
     ]
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_clip.data.dataset import Listing
-from lightning_clip.data.labels import plain
+from lightning_clip.data.labels import plain_name
+from lightning_clip.data.listing import Listing
 from lightning_clip.data.tables import mentions_column, need_column
 from lightning_clip.utils.errors import UserError, some
 
@@ -28,6 +28,8 @@ class KnownDataset:
     marker_columns: tuple[str, ...] = ()  # tell this dataset's metadata.csv from any other
     columns: Mapping[str, str] = field(default_factory=dict)  # its names for file, label, ...
     url: str | None = None
+    second_urls: Mapping[str, str] = field(default_factory=dict)  # to try when a URL fails
+    is_recognised: bool = True  # by its markers alone, without data.dataset
     counts: Mapping[str, list[int]] = field(default_factory=dict)  # by group, or one total
 
     def has_own_form(self, table: Path) -> bool:
@@ -66,9 +68,9 @@ def columns_of(table: pd.DataFrame, path: Path, *names: str) -> list[pd.Series]:
     return [table[need_column(table, name, path, RESTORE)] for name in names]
 
 
-def decode(column: pd.Series, codes: Mapping[str, Any], path: Path) -> pd.Series:
+def meanings_of(column: pd.Series, codes: Mapping[str, Any], path: Path) -> pd.Series:
     """What each of a column's codes stands for."""
-    meanings = {value: codes.get(plain(value)) for value in column.unique()}
+    meanings = {value: codes.get(plain_name(value)) for value in column.unique()}
     if unknown := [value for value, meaning in meanings.items() if meaning is None]:
         row = column.index[column == unknown[0]][0]
         raise UserError(

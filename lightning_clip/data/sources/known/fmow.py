@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lightning_clip.data.dataset import Listing, under
-from lightning_clip.data.known.base import RESTORE, KnownDataset, read_large
+from lightning_clip.data.listing import Listing, paths_under
+from lightning_clip.data.sources.known.base import RESTORE, KnownDataset, read_large
 from lightning_clip.utils.errors import UserError
 
 URL = (
@@ -31,7 +31,7 @@ def read(marker: Path, path: Path) -> Listing:
         key=keys,
         label=pd.Index(categories).get_indexer(rows["category"]),
         attribute=_regions(rows["country_code"], marker.with_name("country_code_mapping.csv")),
-        _path=under(marker.parent, keys),
+        _path=paths_under(marker.parent, keys),
     )
     return Listing(table, path, [name.replace("_", " ") for name in categories], REGIONS)
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_clip.data.dataset import Listing, under
-from lightning_clip.data.known.base import (
+from lightning_clip.data.listing import Listing, paths_under
+from lightning_clip.data.sources.known.base import (
     RESTORE,
     SPLIT_CODES,
     KnownDataset,
     columns_of,
-    decode,
+    meanings_of,
     read_large,
 )
 from lightning_clip.utils.errors import UserError, some
@@ -37,7 +37,7 @@ def read(marker: Path, path: Path) -> Listing:
         label=blond,
         attribute=male,
         split=_splits(folder, marker.suffix, marks.index),
-        _path=under(folder, keys),
+        _path=paths_under(folder, keys),
     )
     return Listing(table, path, ["not blond", "blond"], ["female", "male"])
 
@@ -48,7 +48,7 @@ def _splits(folder: Path, suffix: str, images: pd.Index) -> pd.Series:
     form = {"sep": r"\s+"} if suffix == ".txt" else {"header": 0}
     rows = read_large(path, names=["image", "partition"], dtype="str", **form)
     rows.index += 1 if suffix == ".txt" else 2
-    splits = decode(rows["partition"], SPLIT_CODES, path).set_axis(rows["image"])
+    splits = meanings_of(rows["partition"], SPLIT_CODES, path).set_axis(rows["image"])
     if len(
         faulty := images.difference(splits.index).union(splits.index[splits.index.duplicated()])
     ):

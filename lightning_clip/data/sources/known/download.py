@@ -8,33 +8,29 @@ import zlib
 from lzma import LZMAError
 from pathlib import Path
 
-from lightning_clip.data.dataset import name_rows
-from lightning_clip.data.folders import is_file
-from lightning_clip.data.known import DATASETS, waterbirds
-from lightning_clip.data.known.base import KnownDataset
+from lightning_clip.data.listing import is_file, name_rows
 from lightning_clip.data.locations import public
 from lightning_clip.data.remote.transfer import DISK_FAULTS, DiskError, fetch
+from lightning_clip.data.sources.known.base import KnownDataset
 from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.digests import digest_json, seal_folder
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.versions import part_folder
 
-SECOND_SOURCES = {waterbirds.URL: waterbirds.SECOND_URL}
 
-
-def download(name: str, url: str | None, cache_dir: Path) -> Path:
+def download(name: str, dataset: KnownDataset, url: str | None, cache_dir: Path) -> Path:
     """The dataset's folder, which exists only once it is complete and checked.
 
     The caller holds the dataset's lock.
     """
-    dataset, folder = DATASETS[name], part_folder(cache_dir, "datasets") / name
+    folder = part_folder(cache_dir, "datasets") / name
     if folder.is_dir():
         return folder
     url = url or dataset.url
     if url is None:
         raise UserError(f"{dataset.title} is not downloaded for you. {dataset.how_to_get}")
     workplace = folder.with_name(f"{digest_json(name)}.download")
-    sources = [url, SECOND_SOURCES[url]] if url in SECOND_SOURCES else [url]
+    sources = [url, dataset.second_urls[url]] if url in dataset.second_urls else [url]
     archives = {source: workplace / f"{digest_json(public(source))}.tar.gz" for source in sources}
     kept = [source for source in sources if archives[source].exists()]
     faults = {}

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_clip.data.dataset import Listing, under
-from lightning_clip.data.folders import contents_of
-from lightning_clip.data.known.base import KnownDataset, columns_of
+from lightning_clip.data.listing import Listing, paths_under
+from lightning_clip.data.sources.known.base import KnownDataset, columns_of
+from lightning_clip.data.sources.root import contents_of
 from lightning_clip.data.tables import read_table
 
 SMALL = {
@@ -48,7 +48,7 @@ def read(marker: Path, _: Path) -> Listing:
     table = table.assign(
         label=table["wnid"].isin(BIG).astype("int64"),
         subclass=table["wnid"].map(SMALL | BIG),
-        _path=under(folder, table["key"]),
+        _path=paths_under(folder, table["key"]),
     )
     return Listing(table, folder, ["small cat", "big cat"])
 
@@ -69,5 +69,6 @@ CATS = KnownDataset(
     how_to_get="Pass your copy of ILSVRC2012 with --data.root FOLDER.",
     markers=("train/n02123045", f"{KAGGLE_IMAGES}/train/n02123045", "val/n02123045"),
     read=read,
+    is_recognised=False,  # an ImageNet folder may be meant for any other task
     counts={"test": [10400, 6500], "train": [400, 250]},
 )

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_clip.data.dataset import Listing, own_name, under, with_keys
-from lightning_clip.data.known.base import KnownDataset, columns_of
+from lightning_clip.data.listing import Listing, paths_under, unreserved, with_keys
+from lightning_clip.data.sources.known.base import KnownDataset, columns_of
 from lightning_clip.data.tables import read_table
 
 FRONTAL_VIEWS = ("AP", "AP Erect", "PA", "AP Supine")
@@ -26,13 +26,13 @@ def read(marker: Path, path: Path) -> Listing:
     position = group.groupby(group).cumcount()
     stage = (position >= VAL_STARTS[group]).astype("int64") + (position >= TEST_STARTS[group])
     table = with_keys(
-        rows.drop(columns=files.name).rename(columns=own_name), "images/" + files, path
+        rows.drop(columns=files.name).rename(columns=unreserved), "images/" + files, path
     )
     table = table.assign(
         label=label,
         attribute=attribute,
         split=stage.map(dict(enumerate(["train", "val", "test"]))),
-        _path=under(marker.parent, table["key"]),
+        _path=paths_under(marker.parent, table["key"]),
     )
     # The cuts ignore patients. Dropping their earlier images closes the leak and keeps test whole.
     leaks = stage < stage.groupby(patient).transform("max")

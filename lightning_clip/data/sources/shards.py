@@ -1,4 +1,4 @@
-"""Finding the shards of a location, and listing their samples with keys and labels."""
+"""WebDataset shards, labelled by their samples' own fields or by a table."""
 
 import json
 from dataclasses import dataclass, replace
@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lightning_clip.config.run import Config, DataConfig
-from lightning_clip.data.dataset import (
+from lightning_clip.config.run import DataConfig
+from lightning_clip.data.labels import is_blank
+from lightning_clip.data.listing import (
     ROLES,
     Listing,
     file_columns,
-    own_name,
     refuse_repeats,
+    unreserved,
     with_keys,
     with_roles,
 )
-from lightning_clip.data.labels import is_blank
 from lightning_clip.data.locations import (
     expand,
     is_image,
@@ -29,6 +29,7 @@ from lightning_clip.data.locations import (
 )
 from lightning_clip.data.shards import sidecars
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS, index_shard
+from lightning_clip.data.sources.root import Root, tables_in, warn_unread
 from lightning_clip.data.tables import as_cell, find_column, key_column, read_table
 from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.errors import UserError, some
@@ -48,6 +49,27 @@ class ShardSet:
 class Samples:
     table: pd.DataFrame  # key, ADDRESS_COLUMNS, and `shard`: the path of the user's own file
     fields: pd.DataFrame  # the same rows: cls, txt and each field of the JSON, as text
+
+
+def read_named(root: Root) -> Listing:
+    """The shards that a file name, a pattern or a URL stands for."""
+    shards = find_shards(root.location, root.config.cache_dir)
+    if not is_url(root.location):
+        warn_unread(shards.folder, tables_in(shards.folder), [root.given_table])
+    return _listing(shards, root.given_table, root)
+
+
+def read_packed(root: Root) -> Listing | None:
+    """What `pack` wrote. A published dataset's table is in its authors' form, and is not joined."""
+    if not (root.folder / sidecars.PACK_FILE).is_file():
+        return None
+    shards = find_shards(root.location, root.config.cache_dir)
+    return _folder_listing(shards, None if root.is_published else root.given_table, root)
+
+
+def read_in_folder(root: Root) -> Listing | None:
+    shards = find_shards(root.location, root.config.cache_dir)
+    return _folder_listing(shards, root.main_table, root) if shards.paths else None
 
 
 def find_shards(location: str, cache_dir: Path) -> ShardSet:
@@ -114,9 +136,17 @@ def _record(text: str, shard: str, key: str) -> dict[str, str]:
     return {k: as_cell(v) for k, v in record.items()} if isinstance(record, dict) else {}
 
 
-def read_shards(shards: ShardSet, metadata: Path | None, config: Config) -> Listing:
-    samples = read_samples(shards, config.cache_dir)
-    fields, data, source = samples.fields, config.data, metadata or shards.name
+def _folder_listing(shards: ShardSet, metadata: Path | None, root: Root) -> Listing:
+    contents = root.contents
+    warn_unread(root.folder, contents.tables, [metadata])
+    listing = _listing(shards, metadata, root)
+    loose = {"beside the shards, and not in one": contents.images + contents.unsupported}
+    return replace(listing, left_out=listing.left_out | loose)
+
+
+def _listing(shards: ShardSet, metadata: Path | None, root: Root) -> Listing:
+    samples = read_samples(shards, root.config.cache_dir)
+    fields, data, source = samples.fields, root.data, metadata or shards.name
     rows = pd.Series(0, index=fields.index)
     own_splits = _own_splits(samples.table["shard"], fields)
     unmatched: list[str] = []
@@ -134,7 +164,7 @@ def read_shards(shards: ShardSet, metadata: Path | None, config: Config) -> List
     listing = sidecars.describe(
         Listing(table, source, left_out={"a row that matches no sample": unmatched}), shards.folder
     )
-    has_names = listing.classes or config.task.classes
+    has_names = listing.classes or root.config.task.classes
     if data.label_column == "cls" and has_names:
         is_name = table["label"].isin(set(has_names) - {"-1"})
         indices = table["label"].mask(is_blank(table["label"]) & ~is_name, "-1")
@@ -151,7 +181,7 @@ def _columns_after_packing(
     for role in ROLES:
         name = getattr(data, f"{role}_column")
         if name not in (role, pack.columns.get(role)):
-            changes[f"{role}_column"] = find_column(fields.columns, own_name(name)) or name
+            changes[f"{role}_column"] = find_column(fields.columns, unreserved(name)) or name
         else:
             changes[f"{role}_column"] = role
     return data.model_copy(update=changes)

@@ -22,8 +22,7 @@ from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.report import tracking
 from lightning_clip.report.folder import check_output, saving
-from lightning_clip.report.results import run_files, write_config, write_results
-from lightning_clip.report.tracking import log_run
+from lightning_clip.report.results import log_run, run_files, write_config, write_results
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import score
 

@@ -1,8 +1,9 @@
-"""The files that hold a run's results."""
+"""A run's results, as files and in W&B."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -11,14 +12,16 @@ import pyarrow as pa
 from lightning_clip.config.load import dump_config
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.embedded import Encoded, Run
-from lightning_clip.metrics.schema import Json
+from lightning_clip.metrics.schema import SUMMARY, Json, labels_used, pool_used
+from lightning_clip.report import tracking
 from lightning_clip.report.page import render
 from lightning_clip.utils.formats import save_csv, save_text, write_parquet
 from lightning_clip.utils.ownership import CONFIG_HEADER, Files, in_folder
 from lightning_clip.utils.versions import PREDICTIONS_VERSION
 
 SHARED = ("metrics.json", "predictions.parquet", "report.html")  # W&B gets these
-BATCH = 32768
+BATCH = 32768  # rows of predictions.parquet in memory at a time
+GROUPS_IN_SUMMARY = 32
 
 
 def run_files(methods: Iterable[str]) -> Files:
@@ -88,3 +91,72 @@ def write_lists(data: Encoded, folder: Path) -> None:
     copies = [(number, *image) for number, images in enumerate(data.copies, 1) for image in images]
     if copies:
         save_csv(folder / "copies.csv", pd.DataFrame(copies, columns=["picture", "key", "split"]))
+
+
+def log_run(run: Run, metrics: Json) -> None:
+    """Give W&B the figures, the tables, the page and the files, which must be on disk by now."""
+    if tracking.mode_of(run.config) == "disabled":
+        return
+    with TemporaryDirectory() as scratch:
+        folder = run.config.output_dir
+        if not run.config.wandb.images:
+            folder = Path(scratch)
+            write_results(run, metrics, folder, anonymous=True)
+        entry = tracking.Entry(
+            "predict",
+            figures=_summary(metrics),
+            tables=_tables(metrics),
+            plots={"report": folder / "report.html"},
+            artifacts={"results": [folder / name for name in SHARED]},
+        )
+        tracking.send(run.config, entry)
+
+
+def _summary(metrics: Json) -> dict[str, float | None]:
+    values = {f"samples/{name}": count for name, count in metrics["samples"].items()}
+    if not metrics["samples"]["scored"]:
+        return values
+    results = dict(metrics["methods"])
+    results |= {f"fine_grained_prompts/{k}": v for k, v in metrics["fine_grained"].items()}
+    if prompt_sets := metrics["prompt_sets"]:
+        results |= {f"prompt_sets/{name}": v for name, v in prompt_sets["sets"].items()}
+        values["prompt_sets/spread"] = prompt_sets["spread"]["worst_group"]
+    for name, result in results.items():
+        values |= {f"{name}/{key}": value for key, value in _figures(result).items()}
+        if len(groups := result.get("groups", {})) <= GROUPS_IN_SUMMARY:
+            values |= {f"{name}/groups/{key}": group["accuracy"] for key, group in groups.items()}
+    return values
+
+
+def _tables(metrics: Json) -> dict[str, pd.DataFrame]:
+    if not metrics["samples"]["scored"]:
+        return {}
+    methods = [
+        {"method": name, "labels": labels_used(result), "pool": pool_used(result)}
+        | _figures(result)
+        for name, result in metrics["methods"].items()
+    ]
+    audit = [
+        {"columns": " x ".join(entry["columns"])} | row
+        for entry in metrics["audit"]
+        for row in _group_rows(entry)
+    ]
+    found = {"methods": methods, "groups": _group_rows(metrics), "audit": audit}
+    return {name: pd.DataFrame(rows) for name, rows in found.items() if rows}
+
+
+def _figures(result: Json) -> Json:
+    low, high = result["worst_group_interval"]
+    figures = {name: result[name] for name in (*SUMMARY, "gap")}
+    return figures | {"worst_group_low": low, "worst_group_high": high}
+
+
+def _group_rows(breakdown: Json) -> list[Json]:
+    return [
+        {"method": method, "group": name}
+        | {key: value for key, value in group.items() if key != "interval"}
+        | dict(zip(("low", "high"), group["interval"], strict=True))
+        for method, result in breakdown["methods"].items()
+        for name, group in result["groups"].items()
+        if group["count"]
+    ]

@@ -11,11 +11,12 @@ import pytest
 from lightning_clip.config.run import Config
 from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.report import tracking
-from lightning_clip.report.results import write_results
-from lightning_clip.report.tracking import log_run
-from lightning_clip.report.wandb_run import import_wandb, shareable_config
+from lightning_clip.report.results import log_run, write_results
+from lightning_clip.report.tracking import Entry, import_wandb, shareable_config
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest
+
+ENTRY = Entry("predict", figures={"accuracy": 1})
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +76,10 @@ def values(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+def config_of(log):
+    return values(item for change in log["config"] for item in change.update)
+
+
 def offline_runs(config):
     return [records(path) for path in config.output_dir.glob("wandb/offline-run-*/*.wandb")]
 
@@ -105,7 +110,7 @@ def test_an_offline_run_reads_back(make_run, monkeypatch, server, capfd):
     assert history["fixer/groups/cat/indoors"] == result["groups"]["cat/indoors"]["accuracy"]
     assert (history["groups.nrows"], history["report._type"]) == (8, "html-file")
     assert (start.project, start.display_name, start.tags) == ("pets", "out", ["first"])
-    assert values(start.config.update)["data"]["root"] == "pets"
+    assert config_of(log)["data"]["root"] == "pets"
     assert [record.exit_code for record in log["exit"]] == [0]
     assert json.loads(artifact_files(log)["metrics.json"].read_text()) == metrics
 
@@ -114,7 +119,7 @@ def test_an_offline_run_reads_back(make_run, monkeypatch, server, capfd):
     assert not {"environment", "stats", "output", "output_raw"} & set(log)
     assert not (start.host or start.git.commit)
     for private in ("hunter2", str(run.config.output_dir.parent)):
-        assert private not in str(start)
+        assert private not in str([start, log["config"]])
     files = next(run.config.output_dir.glob("wandb/offline-run-*/files"))
     assert [path.name for path in files.iterdir()] == ["media"]
     assert b"Which group is worst?" in (files / history["report.path"]).read_bytes()
@@ -135,10 +140,9 @@ def test_images_and_names_go_only_on_request(make_run, images):
 def test_runs_can_be_grouped(tmp_path):
     config = Config(output_dir=tmp_path)
     for k in (1, 2):
-        with tracking.track(config, f"k={k}", "grid", {"k": k}, "sweep") as tracker:
-            tracker.summary({"accuracy": k / 4})
-    starts = [log["run"][0] for log in offline_runs(config)]
-    found = {(s.display_name, s.run_group, values(s.config.update)["k"]) for s in starts}
+        tracking.send(config, Entry("sweep", f"k={k}", "grid", {"k": k}, {"accuracy": k / 4}))
+    starts = [(log["run"][0], config_of(log)["settings"]) for log in offline_runs(config)]
+    found = {(s.display_name, s.run_group, settings["k"]) for s, settings in starts}
     assert found == {("k=1", "grid", 1), ("k=2", "grid", 2)}
 
 
@@ -170,9 +174,7 @@ def test_a_server_that_fails_midway_is_given_up(tmp_path, monkeypatch, server, c
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     server.accepts_runs = True
     config = Config(output_dir=tmp_path, wandb={"mode": "online", "timeout": 3})
-    for _ in range(2):
-        with tracking.track(config) as tracker:
-            tracker.summary({"accuracy": 1})
+    tracking.send(config, ENTRY, ENTRY)
     assert caplog.text.count("wandb sync") == 1
     assert len(offline_runs(config)) in (1, 2)  # 2 if a busy machine missed even the start
 
@@ -184,9 +186,16 @@ def test_a_service_that_dies_is_only_a_warning(tmp_path, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         for call in ("log", "finish"):
             patch.setattr(import_wandb().Run, call, lost)
-        with tracking.track(Config(output_dir=tmp_path)) as tracker:
-            tracker.summary({"accuracy": 1})
+        tracking.send(Config(output_dir=tmp_path), ENTRY)
     assert "W&B failed (Connection lost)" in caplog.text
+
+
+def test_a_rank_in_the_environment_does_not_silence_the_logger(tmp_path, monkeypatch):
+    ranks = []
+    monkeypatch.setattr(tracking, "run_apart", lambda _, variables: ranks.append(variables["RANK"]))
+    monkeypatch.setattr("lightning.fabric.utilities.rank_zero_only.rank", 1)
+    tracking.send(Config(output_dir=tmp_path), ENTRY)
+    assert ranks == ["0"]
 
 
 def test_online_takes_precedence_over_the_variable(monkeypatch):
@@ -209,8 +218,7 @@ def test_a_call_logs_online_inside_the_callers_run_and_leaves_it_alone(
         before = dict(os.environ)
         with as_guest():
             tracking.check(config)
-            with tracking.track(config) as tracker:
-                tracker.summary({"accuracy": 1})
+            tracking.send(config, ENTRY)
         assert (wandb.run, dict(os.environ)) == (theirs, before)
         wandb.log({"loss": 1})
     assert server.requests

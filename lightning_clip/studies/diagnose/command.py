@@ -10,7 +10,6 @@ from lightning_clip.report import tracking
 from lightning_clip.report.canvas import save_figure
 from lightning_clip.report.folder import check_output, saving
 from lightning_clip.report.text import Screen, templates
-from lightning_clip.report.tracking import track
 from lightning_clip.studies.diagnose import figures, positions
 from lightning_clip.studies.diagnose.mistakes import candidate_words, error_words, rivalry
 from lightning_clip.studies.diagnose.subject import MIN_IMAGES, Finding, Subject
@@ -104,8 +103,6 @@ def print_findings(findings: list[Finding], headline: str, folder: Path) -> None
 
 
 def log_findings(findings: list[Finding], config: Config, folder: Path) -> None:
-    with track(config, job="diagnose") as tracker:
-        for finding in findings:
-            if finding.numbers:
-                tracker.plot(f"diagnose/{finding.name}", folder / f"{finding.name}.png")
-        tracker.files("diagnose", [folder / f"{finding.name}.json" for finding in findings])
+    plots = {f"diagnose/{f.name}": folder / f"{f.name}.png" for f in findings if f.numbers}
+    numbers = [folder / f"{finding.name}.json" for finding in findings]
+    tracking.send(config, tracking.Entry("diagnose", plots=plots, artifacts={"diagnose": numbers}))

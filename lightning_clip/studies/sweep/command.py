@@ -19,7 +19,6 @@ from lightning_clip.report import tracking
 from lightning_clip.report.canvas import BLUE, GREY, RED, Numbers, new_figure, save_figure, short
 from lightning_clip.report.folder import check_output, saving
 from lightning_clip.report.text import Screen, counted, percent
-from lightning_clip.report.tracking import track
 from lightning_clip.studies.sweep.grid import Sweep, sweep
 from lightning_clip.utils.formats import save_json, save_parquet
 from lightning_clip.utils.ownership import in_folder
@@ -198,17 +197,26 @@ def _flags(sweep: Sweep) -> str:
 def log_sweep(sweep: Sweep, config: Config, folder: Path) -> None:
     """A W&B run takes far longer than a combination, so only the best get one of their own."""
     group = f"{config.wandb.name or config.output_dir.name}-sweep"
-    with track(config, name=group, group=group, job="sweep") as tracker:
-        tracker.summary(_flat(sweep, sweep.ranking[0]))
-        tracker.table("sweep", sweep_table(sweep))
-        tracker.plot("curves", folder / "curves.png")
-        tracker.files("sweep", [folder / "sweep.json", folder / "sweep.parquet"])
-    for index in sweep.ranking[: config.sweep.tracked_runs]:
-        settings = sweep.settings[index]
-        name = " ".join(f"{name}={as_text(settings[name])}" for name in sweep.swept)
-        values = {"settings": {sweep.method: as_json(settings)}}
-        with track(config, name=name, group=group, values=values, job="sweep-point") as tracker:
-            tracker.summary(_flat(sweep, index))
+    whole = tracking.Entry(
+        "sweep",
+        name=group,
+        group=group,
+        figures=_flat(sweep, sweep.ranking[0]),
+        tables={"sweep": sweep_table(sweep)},
+        plots={"curves": folder / "curves.png"},
+        artifacts={"sweep": [folder / "sweep.json", folder / "sweep.parquet"]},
+    )
+    best = [
+        tracking.Entry(
+            "sweep-point",
+            name=" ".join(f"{name}={as_text(sweep.settings[index][name])}" for name in sweep.swept),
+            group=group,
+            settings={sweep.method: as_json(sweep.settings[index])},
+            figures=_flat(sweep, index),
+        )
+        for index in sweep.ranking[: config.sweep.tracked_runs]
+    ]
+    tracking.send(config, whole, *best)
 
 
 def _flat(sweep: Sweep, index: int) -> dict[str, float | None]:

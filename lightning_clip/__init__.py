@@ -8,6 +8,7 @@ __version__ = "0.3.0"
 
 # Imported on first use, so that the command line answers before torch loads.
 _HOMES = {
+    "BlipCaptioner": "models.blip",
     "Classifier": "serving.classifier",
     "ClassifierModule": "serving.module",
     "ClipEncoder": "models.clip",

@@ -21,8 +21,7 @@ import transformers
 from PIL import Image
 
 from lightning_clip.config.blip import BlipConfig
-from lightning_clip.models.blip import BlipCaptioner, squash
-from lightning_clip.models.blip_files import BlipFiles
+from lightning_clip.models.blip import BlipCaptioner, BlipFiles, squash
 
 PREAMBLES = [
     "this is a picture of the bird called a",
@@ -58,7 +57,7 @@ class Stock:
 def ours(captioner: BlipCaptioner, count: int, size: int, pictures: list[Image.Image]) -> list[str]:
     variant = copy.copy(captioner)  # it shares the weights
     variant.prefixes = captioner.prefixes[:count]
-    columns = variant(torch.stack([squash(picture, size) for picture in pictures]))
+    columns = variant.complete(torch.stack([squash(picture, size) for picture in pictures]))
     return [p + text for p, column in zip(PREAMBLES, columns, strict=False) for text in column]
 
 

@@ -40,7 +40,7 @@ def our_path(name: str, threads: ThreadPoolExecutor) -> Encode:
 
     def encode(files: list[bytes]) -> Tensor:
         pixels = threads.map(lambda f: decode(f, encoder.preprocess), files)
-        return encoder(torch.stack(list(pixels)).to(DEVICE))[0].cpu()
+        return encoder(torch.stack(list(pixels)).to(DEVICE)).cpu()
 
     return encode
 

@@ -9,7 +9,6 @@ from itertools import chain, groupby, takewhile
 import pandas as pd
 from torch import Tensor
 
-from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
 from lightning_clip.embedding.embedded import Captions
@@ -17,11 +16,9 @@ from lightning_clip.embedding.preambles import candidates, draw_sample, merit
 from lightning_clip.embedding.ranks import Ranks
 from lightning_clip.methods.base import Prompts
 from lightning_clip.models.backbone import Backbone
-from lightning_clip.models.base import ImageModule
-from lightning_clip.models.blip_files import BlipFiles
+from lightning_clip.models.blip import BlipCompleter, BlipFiles, too_long
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import log
-from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.versions import CAPTIONS_VERSION, DECODING_VERSION
 
 LINKS = frozenset(
@@ -52,23 +49,12 @@ def download(config: Config) -> None:
 
 def check(config: Config, backbone: Backbone) -> None:
     """Raise `UserError` for what would otherwise fail after the images are encoded."""
-    blip, files = config.blip, BlipFiles(config.blip.model)
-    if blip.resolution and blip.resolution % files.patch_size:
-        raise UserError(
-            f"blip.resolution is {blip.resolution}, so BLIP would miss the image's edge. "
-            f"Use a multiple of {files.patch_size}, such as 224."
-        )
-    for preamble in candidates(config.task) if blip.preambles == "auto" else blip.preambles:
-        if 1 + len(files.tokens(preamble)) + blip.max_new_tokens > files.max_tokens:
-            reader = blip.model
-        elif len(backbone.tokenize(preamble + " a" * blip.max_new_tokens)) > backbone.max_tokens:
-            reader = config.model.name
-        else:
-            continue
-        raise UserError(
-            f"The preamble {preamble!r:.80} and {blip.max_new_tokens} more tokens are too long "
-            f"for {reader}. Shorten it in blip.preambles, or lower blip.max_new_tokens."
-        )
+    blip = config.blip
+    preambles = candidates(config.task) if blip.preambles == "auto" else blip.preambles
+    BlipFiles(blip.model).check(blip, preambles)
+    for preamble in preambles:
+        if len(backbone.tokenize(preamble + " a" * blip.max_new_tokens)) > backbone.max_tokens:
+            raise too_long(preamble, blip, reader=config.model.name)
 
 
 def caption(
@@ -114,7 +100,8 @@ class _Captioner:
         """[N][P] captions, and their embeddings [N, P, D]."""
         images = self.table.iloc[rows.numpy()]
         caches = [self._cache(preamble) for preamble in preambles]
-        load = partial(_load, self.files, self.config.blip, preambles)
+        fast_path = self.config.trainer.fast_path
+        load = partial(BlipCompleter, self.files, self.config.blip, preambles, fast_path)
         self.ranks.fill(caches, images, load, description, self.precision)
         trim = Trimmer(self.prompts.task, self.config.blip.max_words)
         columns = [
@@ -138,13 +125,9 @@ class _Captioner:
             "version": CAPTIONS_VERSION,
             "decoding": DECODING_VERSION,
         }
+        if not self.config.trainer.fast_path:
+            identity["fast_path"] = False
         return Cache(self.config.cache_dir, "captions", identity)
-
-
-def _load(files: BlipFiles, config: BlipConfig, preambles: Sequence[str]) -> ImageModule:
-    from lightning_clip.models.blip import BlipCaptioner
-
-    return BlipCaptioner(files, config, preambles)
 
 
 def _best_preamble(captioner: _Captioner, rows: Tensor, embeddings: Tensor) -> str:

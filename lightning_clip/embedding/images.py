@@ -38,7 +38,7 @@ def encode_dataset(
     """Embed every row, and caption the `captioned` splits. Ranks other than 0 get None."""
     if captioned:
         captions.check(config, backbone)
-    with Ranks(config, backbone.tolerates_bf16) as ranks:
+    with Ranks(config, backbone.tolerates_bf16 and config.trainer.fast_path) as ranks:
         images = ImageEmbeddings(config, backbone, ranks)
         images.fill(dataset.table)
         if not (ranks.is_first or captioned):
@@ -82,14 +82,17 @@ class ImageEmbeddings:
         self.backbone = backbone
         self.ranks = ranks
         identity = backbone.identity | {"precision": ranks.precision, "decoding": DECODING_VERSION}
-        if backbone.float32_layers and ranks.precision != "32-true":
+        if not config.trainer.fast_path:
+            identity["fast_path"] = False
+        elif backbone.float32_layers and ranks.precision != "32-true":
             identity["float32_layers"] = backbone.float32_layers
         self.cache = Cache(config.cache_dir, "embeddings", identity)
 
     def fill(self, table: pd.DataFrame) -> None:
         """Every rank must call this."""
         packed = table[table["_fault"] == ""]
-        self.ranks.fill([self.cache], packed, partial(ClipEncoder, self.backbone), "Encoding")
+        load = partial(ClipEncoder, self.backbone, self.config.trainer.fast_path)
+        self.ranks.fill([self.cache], packed, load, "Encoding")
 
     def read(self, table: pd.DataFrame) -> tuple[pd.DataFrame, Tensor, pd.DataFrame]:
         """The readable rows, their embeddings [N, D], and the rows that were skipped."""

@@ -164,7 +164,8 @@ class CacheWriter(Callback):
         self, trainer: Trainer, module: Any, outputs: Sequence[Output], batch: Batch, *_: Any
     ) -> None:
         self.keys += batch["digests"]
-        self.batches.append(outputs)  # left on the device, so that it need not wait for a copy
+        # Left on the device, so that it need not wait for a copy.
+        self.batches.append([outputs] if isinstance(outputs, Tensor) else outputs)
         self.bar.update(min(ceil(len(batch["digests"]) * self.pace), self.bar.total - self.bar.n))
         if len(self.keys) >= FLUSH_IMAGES or time.monotonic() >= self.deadline:
             self._flush()

@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from lightning_clip.config.run import ModelConfig
+from lightning_clip.models.fast import Swaps
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.importing import import_quickly
 
@@ -20,6 +21,11 @@ class Preprocessing:
     crop: Callable[[Image], Tensor]  # RGB -> uint8 [3, H, W]; picklable
     scale: Sequence[float]  # [3]; the model takes pixel * scale + offset
     offset: Sequence[float]  # [3]
+
+
+def linear_form(mean: Sequence[float], std: Sequence[float]) -> tuple[list[float], list[float]]:
+    """The scale and offset of (pixel / 255 - mean) / std."""
+    return [1 / (255 * s) for s in std], [-m / s for m, s in zip(mean, std, strict=True)]
 
 
 class Backbone(ABC):
@@ -40,8 +46,11 @@ class Backbone(ABC):
     tolerates_bf16: bool = False
     """Whether bf16 is known to change under 1% of the predictions of this kind of image tower."""
 
+    swaps: Swaps | None = None
+    """The fast path of this kind of image tower."""
+
     float32_layers: tuple[str, ...] = ()
-    """The first layers of the image tower, if they stay in float32 at any precision."""
+    """The first layers of the image tower, if `swaps` keeps them in float32 at any precision."""
 
     arguments: tuple[object, ...]  # of `load_backbone`
 
@@ -51,7 +60,7 @@ class Backbone(ABC):
 
     @abstractmethod
     def image_tower(self) -> nn.Module:
-        """A new frozen module from normalised pixels [B, 3, H, W] to features [B, D]."""
+        """A new stock module, frozen, from normalised pixels [B, 3, H, W] to features [B, D]."""
 
     @abstractmethod
     def encode_texts(self, texts: Sequence[str], device: torch.device) -> Tensor:

@@ -1,55 +1,126 @@
-"""The frozen captioner."""
+"""BLIP: a checkpoint's files, and the frozen captioner."""
 
+import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
+import transformers
+from huggingface_hub import snapshot_download
 from PIL.Image import Image
-from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from tokenizers import Tokenizer
+from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
-from transformers import BlipForConditionalGeneration, BlipImageProcessor, GenerationConfig
 
 from lightning_clip.config.blip import BlipConfig
-from lightning_clip.models.base import ImageModule
-from lightning_clip.models.blip_files import BlipFiles
-from lightning_clip.models.fast import FusedLinear
-from lightning_clip.models.pretrained import load_model, load_part
-from lightning_clip.models.weights import check_pixels
+from lightning_clip.config.load import load_config
+from lightning_clip.models.backbone import linear_form
+from lightning_clip.models.base import ImageModule, Images, InFloat32, Normalise
+from lightning_clip.models.blip_swaps import ImageAttention, swap_blip
+from lightning_clip.models.fast import float32_copy, probe_pixels, speed_up
+from lightning_clip.models.from_transformers import load_model, load_part
+from lightning_clip.models.weights import (
+    GET_IT_AGAIN,
+    check_pixels,
+    check_vocabulary,
+    digest_weights,
+    fetch,
+    refusing,
+)
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.guest import as_guest
+
+NEEDED = ["config.json", "tokenizer.json", "*processor_config.json", "*.safetensors"]
 
 # Images at a time: the decoder holds keys and values for every patch of each.
 CPU_CHUNK, GPU_CHUNK = 8, 64
 
 
-class BlipCaptioner(ImageModule):
-    """Completes every preamble from one pass through the vision tower."""
+class BlipFiles:
+    """All that is known of a checkpoint without building its model."""
 
-    def __init__(self, files: BlipFiles, config: BlipConfig, preambles: Sequence[str]) -> None:
+    def __init__(self, model: str) -> None:
+        """Downloads the model unless it is a folder or already in the Hugging Face cache."""
+        if Path(model).is_absolute():
+            self.folder = _complete(Path(model))
+        else:
+            self.folder = fetch(model, partial(_snapshot, model))
+        with refusing(str(self.folder), GET_IT_AGAIN):
+            config = json.loads((self.folder / "config.json").read_bytes())
+            self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        if "BlipForConditionalGeneration" not in config.get("architectures", []):
+            raise UserError(
+                f"{model} is not a BLIP captioning model. Set blip.model to one whose "
+                "architecture is BlipForConditionalGeneration."
+            )
+        text, vision = config["text_config"], config["vision_config"]
+        check_vocabulary(model, self.tokenizer.get_vocab_size(), text.get("vocab_size", 30524))
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.resolution: int = vision.get("image_size", 384)  # that it was trained at
+        self.patch_size: int = vision.get("patch_size", 16)
+        self.max_tokens: int = text.get("max_position_embeddings", 512)
+
+    def tokens(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def digest(self, cache_dir: Path) -> str:
+        files = [file for pattern in NEEDED for file in self.folder.glob(pattern)]
+        return digest_weights(files, cache_dir)
+
+    def check(self, config: BlipConfig, preambles: Sequence[str]) -> None:
+        if config.resolution and config.resolution % self.patch_size:
+            raise UserError(
+                f"blip.resolution is {config.resolution}, so BLIP would miss the image's edge. "
+                f"Use a multiple of {self.patch_size}, such as 224."
+            )
+        for preamble in preambles:
+            if 1 + len(self.tokens(preamble)) + config.max_new_tokens > self.max_tokens:
+                raise too_long(preamble, config, reader=config.model)
+
+
+def too_long(preamble: str, config: BlipConfig, reader: str) -> UserError:
+    return UserError(
+        f"The preamble {preamble!r:.80} and {config.max_new_tokens} more tokens are too long "
+        f"for {reader}. Shorten it in blip.preambles, or lower blip.max_new_tokens."
+    )
+
+
+class BlipCaptioner(ImageModule):
+    """Images to captions. It cannot be trained."""
+
+    def __init__(
+        self, files: BlipFiles, config: BlipConfig, preambles: Sequence[str], fast_path: bool = True
+    ) -> None:
         super().__init__()
-        folder = str(files.folder)
-        self.model = load_model(
-            BlipForConditionalGeneration, folder, dtype=torch.float32, use_safetensors=True
-        )
-        speed_up(self.model)
-        self.tokenizer = files.tokenizer
-        self.resolution = config.resolution or files.resolution
-        self.preprocess = partial(squash, size=self.resolution)
-        processor = load_part(BlipImageProcessor, folder)
-        colours = [processor.image_mean, processor.image_std]
-        self.normalisation = torch.tensor(colours, dtype=torch.float32) * 255
-        stock = partial(processor, size=[self.resolution] * 2, return_tensors="pt")
+        folder, kind = str(files.folder), transformers.BlipForConditionalGeneration
+        model = load_model(kind, folder, dtype=torch.float32, use_safetensors=True)
+        self.model = speed_up(model, swap_blip, _probe, fast_path)
+        # In bf16 the logits would lie 1/16 apart, and close words would tie.
+        head = self.model.text_decoder.cls.predictions
+        head.decoder = InFloat32(float32_copy(head.decoder))  # untied from the embedding table
+
+        size = config.resolution or files.resolution
+        self.preprocess = partial(squash, size=size)
+        processor = load_part(transformers.BlipImageProcessor, folder)
+        scale, offset = linear_form(processor.image_mean, processor.image_std)
+        self.normalise = InFloat32(Normalise(scale, offset))
+        stock = partial(processor, size=[size, size], return_tensors="pt")
         check_pixels(
             folder,
-            lambda image: self._normalise(self.preprocess(image)),
+            lambda image: self.normalise(self.preprocess(image)),
             lambda image: stock(image).pixel_values[0],
         )
 
-        text = self.model.config.text_config
+        text = model.config.text_config
+        self.tokenizer, self.preambles = files.tokenizer, preambles
         self.prefixes = [[text.bos_token_id, *files.tokens(preamble)] for preamble in preambles]
-        self.decoding = GenerationConfig(
+        self.decoding = transformers.GenerationConfig(
             max_new_tokens=config.max_new_tokens,
             num_beams=config.beams,
             do_sample=False,
@@ -58,50 +129,75 @@ class BlipCaptioner(ImageModule):
         )
         self.freeze()
 
-    def forward(self, pixels: Tensor) -> list[list[str]]:
-        """uint8 [B, 3, H, W] -> [P][B] completions, each to be appended to its preamble."""
-        chunks = pixels.split(CPU_CHUNK if pixels.is_cpu else GPU_CHUNK)
-        parts = [self.complete(self.see(chunk)) for chunk in chunks]
-        return [[text for part in column for text in part] for column in zip(*parts, strict=True)]
+    @classmethod
+    @as_guest()
+    def from_pretrained(
+        cls,
+        model: str | Path | None = None,
+        preamble: str = "",
+        *,
+        resolution: int | None = None,
+        max_new_tokens: int | None = None,
+        beams: int | None = None,
+        fast_path: bool = True,
+    ) -> Self:
+        """Every caption starts with `preamble`. None gives the default of a config's `blip`."""
+        options = {"model": model, "preambles": [preamble], "resolution": resolution}
+        options |= {"max_new_tokens": max_new_tokens, "beams": beams}
+        config = load_config(None, {"blip": options}).blip
+        files, preambles = BlipFiles(config.model), [preamble.strip()]
+        files.check(config, preambles)
+        return cls(files, config, preambles, fast_path)
 
-    def see(self, pixels: Tensor) -> Tensor:  # -> [B, patches, width]
-        inputs = self._normalise(pixels).to(self.dtype)
-        return self.model.vision_model(inputs, interpolate_pos_encoding=True).last_hidden_state
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
 
-    def complete(self, patches: Tensor) -> list[list[str]]:  # -> [P][B]
-        attentions = [module for module in self.modules() if isinstance(module, ImageAttention)]
-        for attention in attentions:
-            attention.look(patches)
+    def forward(self, batch: Images) -> list[str]:  # -> B captions, from the first preamble
+        return [(self.preambles[0] + text).strip() for text in self.complete(batch)[0]]
+
+    @torch.no_grad()
+    def complete(self, batch: Images) -> list[list[str]]:
+        """[P][B] texts that continue the preambles, from one pass through the vision tower."""
+        pixels = self.pixels_of(batch)
         # BLIP's positions ignore padding, so only prefixes of one length may share a batch.
         by_length = defaultdict(list)
         for index, prefix in enumerate(self.prefixes):
             by_length[len(prefix)].append(index)
-        columns: dict[int, list[str]] = {}
-        for indices in by_length.values():
-            texts = self._generate([self.prefixes[index] for index in indices] * len(patches))
-            columns |= {index: texts[i :: len(indices)] for i, index in enumerate(indices)}
-        for attention in attentions:
-            attention.forget()
-        return [columns[index] for index in range(len(self.prefixes))]
+        columns: list[list[str]] = [[] for _ in self.prefixes]
+        for chunk in pixels.split(CPU_CHUNK if pixels.is_cpu else GPU_CHUNK):
+            with _looking_at(self.model, self.see(chunk)) as patches:
+                for indices in by_length.values():
+                    texts = self._generate([self.prefixes[index] for index in indices], patches)
+                    for place, index in enumerate(indices):
+                        columns[index] += texts[place :: len(indices)]
+        return columns
 
-    def _normalise(self, pixels: Tensor) -> Tensor:
-        mean, std = self.normalisation.to(pixels.device)[:, :, None, None]
-        return (pixels.float() - mean) / std
+    def see(self, pixels: Tensor) -> Tensor:  # -> [B, patches, width]
+        inputs = self.normalise(pixels).to(self.model.dtype)
+        return self.model.vision_model(inputs, interpolate_pos_encoding=True).last_hidden_state
 
-    def _generate(self, prefixes: list[list[int]]) -> list[str]:
-        ids = torch.tensor(prefixes, device=self.device)
+    def _generate(self, prefixes: list[list[int]], patches: Tensor) -> list[str]:
+        """[B * P]: for each image in turn, its completion of each prefix."""
+        ids = torch.tensor(prefixes * len(patches), device=patches.device)
         sequences = self.model.text_decoder.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            encoder_hidden_states=ids[:, :0],  # any tensor turns the cross-attention on
+            encoder_hidden_states=patches.repeat_interleave(len(prefixes), dim=0),
             generation_config=self.decoding,
         )
         # Decoded together, because a completion may continue the preamble's last word.
         decode = self.tokenizer.decode
         return [
             decode(sequence[1:]).removeprefix(decode(prefix[1:]))
-            for sequence, prefix in zip(sequences.tolist(), prefixes, strict=True)
+            for sequence, prefix in zip(sequences.tolist(), ids.tolist(), strict=True)
         ]
+
+
+class BlipCompleter(BlipCaptioner):
+    """For a run, which caches each preamble's completions apart."""
+
+    def predict_step(self, batch: Images, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        return self.complete(batch)
 
 
 def squash(image: Image, size: int) -> Tensor:
@@ -109,73 +205,39 @@ def squash(image: Image, size: int) -> Tensor:
     return resize(pil_to_tensor(image), [size, size], InterpolationMode.BICUBIC, antialias=True)
 
 
-def speed_up(model: Any) -> None:
-    """Changes a frozen `BlipForConditionalGeneration` in place."""
-    for layer in model.vision_model.encoder.layers:
-        layer.self_attn = FusedSelfAttention(layer.self_attn)
-        if model.config.vision_config.hidden_act == "gelu":
-            up = layer.mlp.fc1
-            layer.mlp = nn.Sequential(FusedLinear(up.weight, up.bias, "gelu"), layer.mlp.fc2)
-    for layer in model.text_decoder.bert.encoder.layer:
-        layer.crossattention.self = ImageAttention(layer.crossattention.self)
-    head = model.text_decoder.cls.predictions
-    head.decoder = Float32Linear(head.decoder)
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, FusedLinear(child.weight, child.bias))
+@contextmanager
+def _looking_at(model: Any, patches: Tensor) -> Iterator[Tensor]:
+    """Yields the patches to give the decoder: none where the fast path's attention holds them."""
+    attentions = [module for module in model.modules() if isinstance(module, ImageAttention)]
+    for attention in attentions:
+        attention.look(patches)
+    try:
+        yield patches[:, :0] if attentions else patches
+    finally:
+        for attention in attentions:
+            attention.forget()
 
 
-class FusedSelfAttention(nn.Module):
-    """The vision tower's attention, without its [patches, patches] matrix in memory."""
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.qkv, self.projection, self.heads = stock.qkv, stock.projection, stock.num_heads
-
-    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
-        qkv = self.qkv(hidden_states).unflatten(-1, (3, self.heads, -1))  # [B, T, 3, heads, d]
-        mixed = scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
-        return self.projection(mixed.transpose(1, 2).flatten(2)), None
+def _probe(model: Any) -> Tensor:
+    """Four patches, and the logits that follow two tokens."""
+    side = 2 * model.config.vision_config.patch_size
+    seen = model.vision_model(probe_pixels(side, side), interpolate_pos_encoding=True)
+    with _looking_at(model, seen.last_hidden_state) as patches:
+        logits = model.text_decoder(torch.tensor([[0, 1]]), encoder_hidden_states=patches).logits
+    return torch.cat([seen.last_hidden_state.flatten(), logits.flatten()])
 
 
-class ImageAttention(nn.Module):
-    """The decoder's cross-attention, with one set of keys and values for each image.
-
-    All of an image's preambles and beams read that set. They must be neighbours in the batch.
-    """
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.query, self.key, self.value = stock.query, stock.key, stock.value
-        self.heads = stock.num_attention_heads
-        self.seen: tuple[Tensor, ...] = ()
-
-    def look(self, patches: Tensor) -> None:  # [B, patches, width]
-        self.seen = tuple(self._split(f(patches)).contiguous() for f in (self.key, self.value))
-
-    def forget(self) -> None:
-        self.seen = ()
-
-    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
-        keys, values = self.seen
-        # Queries do not see each other, so an image's sequences can pass as one long sequence.
-        queries = self.query(hidden_states).view(len(keys), -1, hidden_states.shape[-1])
-        mixed = scaled_dot_product_attention(self._split(queries), keys, values)
-        return mixed.transpose(1, 2).reshape_as(hidden_states), None
-
-    def _split(self, states: Tensor) -> Tensor:  # [B, T, width] -> [B, heads, T, d]
-        return states.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+def _snapshot(model: str, local_files_only: bool) -> Path:
+    patterns = [*NEEDED, "*.index.json"]
+    folder = snapshot_download(model, allow_patterns=patterns, local_files_only=local_files_only)
+    return _complete(Path(folder))
 
 
-class Float32Linear(nn.Module):
-    """The vocabulary's logits. In bf16 they would lie 1/16 apart, and close words would tie."""
-
-    def __init__(self, stock: nn.Linear) -> None:
-        super().__init__()
-        # Not buffers, which would be rounded along with the other weights.
-        self.weight, self.bias = stock.weight.detach(), stock.bias.detach()
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.weight, self.bias = self.weight.to(x.device), self.bias.to(x.device)
-        return linear(x.float(), self.weight, self.bias)
+def _complete(folder: Path) -> Path:
+    for pattern in NEEDED:
+        if not any(folder.glob(pattern)):
+            raise UserError(
+                f"{folder} has no {pattern}. blip.model needs a model and its processor as "
+                "save_pretrained writes them."
+            )
+    return folder

@@ -21,9 +21,10 @@ from torch.overrides import TorchFunctionMode
 from torchvision.transforms import Compose, PILToTensor
 
 from lightning_clip.config.run import ModelConfig
-from lightning_clip.models.backbone import Backbone, Preprocessing
+from lightning_clip.models.backbone import Backbone, Preprocessing, linear_form
 from lightning_clip.models.checkpoints import load_checkpoint, locate
-from lightning_clip.models.fast import RESNET_FLOAT32_LAYERS, speed_up
+from lightning_clip.models.clip_swaps import RESNET_FLOAT32_LAYERS, swap_resnet, swap_transformer
+from lightning_clip.models.fast import Swaps
 from lightning_clip.models.weights import (
     building,
     check_vocabulary,
@@ -35,6 +36,7 @@ from lightning_clip.models.weights import (
 )
 
 MEASURED_IN_BF16 = ("ViT-B-32", "RN50")
+SWAPS: dict[type, Swaps] = {VisionTransformer: swap_transformer, ModifiedResNet: swap_resnet}
 TOKENIZER_FILES = ["config.json", "*token*", "*vocab*", "merges.txt", "*.model", "*.spm", "*.codes"]
 CHECK_THE_CONFIG = "Check the model's config, and the version of open_clip that it needs."
 
@@ -48,7 +50,8 @@ class OpenClipBackbone(Backbone):
         self.model = self._load()
         measured = [open_clip.get_model_config(name)["vision_cfg"] for name in MEASURED_IN_BF16]
         self.tolerates_bf16 = source.architecture["vision_cfg"] in measured
-        if type(self.model.visual) is ModifiedResNet:
+        self.swaps = SWAPS.get(type(self.model.visual))
+        if self.swaps is swap_resnet:
             self.float32_layers = RESNET_FLOAT32_LAYERS
         settings = merge_preprocess_dict(open_clip.get_model_preprocess_cfg(self.model), source.tag)
         with refusing(f"{self.name} has a preprocess_cfg that cannot be used", CHECK_THE_CONFIG):
@@ -71,8 +74,9 @@ class OpenClipBackbone(Backbone):
 
     def image_tower(self) -> nn.Module:
         model = self._load()
-        if type(model.visual) in (VisionTransformer, ModifiedResNet):
-            return speed_up(model.visual)
+        if self.swaps:
+            model.visual.output_tokens = False
+            return model.visual
         tower = _ImageTower(model)
         size = PreprocessCfg(**open_clip.get_model_preprocess_cfg(model)).input_size
         with refusing(f"{self.name} cannot embed an image", CHECK_THE_CONFIG), building():
@@ -198,8 +202,5 @@ class _SkipRandomWeights(TorchFunctionMode):
 
 def _preprocessing(settings: PreprocessCfg) -> Preprocessing:
     *geometry, _to_tensor, _normalise = image_transform_v2(settings, is_train=False).transforms
-    return Preprocessing(
-        crop=Compose([*geometry, PILToTensor()]),
-        scale=[1 / (255 * std) for std in settings.std],
-        offset=[-mean / std for mean, std in zip(settings.mean, settings.std, strict=True)],
-    )
+    crop = Compose([*geometry, PILToTensor()])
+    return Preprocessing(crop, *linear_form(settings.mean, settings.std))

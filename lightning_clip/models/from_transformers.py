@@ -1,30 +1,67 @@
-"""Image-text models that only transformers has, such as ALIGN and AltCLIP."""
+"""Loading from transformers, and the backbones that only it has, such as ALIGN and AltCLIP."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoModel, AutoProcessor
-from transformers.utils import cached_file
+from transformers.utils import cached_file, logging
 
 from lightning_clip.models.backbone import Backbone, Preprocessing
-from lightning_clip.models.pretrained import load_model, load_part, load_tokenizer
 from lightning_clip.models.weights import (
+    GET_IT_AGAIN,
     building,
     check_pixels,
     check_vocabulary,
     digest_weights,
     fetch,
     refusing,
+    require_words,
 )
-from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.errors import UserError, some
 
 CHOOSE_ANOTHER = "Choose another model."
+
+
+def load_part(kind: Any, source: str, **options: Any) -> Any:
+    """`kind.from_pretrained` of a folder or a Hub model, without running code that it brings."""
+    with _quiet():
+        load = partial(kind.from_pretrained, source, trust_remote_code=False, **options)
+        return fetch(source, load)
+
+
+def load_model(kind: Any, source: str, **options: Any) -> Any:
+    """A frozen model. By itself, transformers would draw the weights that the files lack."""
+    with building():
+        model, report = load_part(kind, source, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{source} has no weights for {some(missing, 2)}. {GET_IT_AGAIN}")
+    return model.eval().requires_grad_(False)
+
+
+def load_tokenizer(source: str) -> Any:
+    load = partial(transformers.AutoTokenizer.from_pretrained, source, trust_remote_code=False)
+    with _quiet():
+        return fetch(source, lambda **where: require_words(load(**where)), "tokenizer")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Its bar and its report on the weights would bury our one line."""
+    verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda _, args, options: logging.EmptyTqdm(*args, **options))
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
 
 
 class TransformersBackbone(Backbone):
@@ -36,7 +73,7 @@ class TransformersBackbone(Backbone):
             text = self.model.config.text_config
             self.max_tokens = min(self.tokenizer.model_max_length, text.max_position_embeddings)
             self.vocabulary_size = text.vocab_size
-            processor = load_part(AutoProcessor, name).image_processor
+            processor = load_part(transformers.AutoProcessor, name).image_processor
             self.preprocessing = _preprocessing(name, processor)
         check_vocabulary(name, len(self.tokenizer), self.vocabulary_size)
         # Its second generation has the same model type, unless it is NaFlex.
@@ -79,7 +116,7 @@ class TransformersBackbone(Backbone):
         return text.lower() if self.is_siglip else text
 
     def _load(self) -> Any:
-        model = load_model(AutoModel, self.name, dtype=torch.float32)
+        model = load_model(transformers.AutoModel, self.name, dtype=torch.float32)
         if not (hasattr(model, "get_image_features") and hasattr(model, "get_text_features")):
             raise UserError(f"{self.name} does not embed both images and texts. {CHOOSE_ANOTHER}")
         return model

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lightning_clip.models.pretrained import load_model, load_part, load_tokenizer
+from lightning_clip.models.from_transformers import load_model, load_part, load_tokenizer
 from lightning_clip.models.weights import check_vocabulary
 from lightning_clip.utils.console import progress
 from lightning_clip.utils.errors import UserError

@@ -95,10 +95,11 @@ def test_blip_runs_in_bf16_only_on_request_and_so_do_reruns(configure, monkeypat
 def test_a_stopped_run_resumes(configure, captioned, monkeypatch):
     config, complete = configure(data={"batch_size": 4}), BlipCaptioner.complete
 
-    def stop_at_the_third(self, patches):
+    def stop_at_the_third(self, pixels):
+        completions = complete(self, pixels)
         if len(captioned) == 3:
             raise InterruptedError
-        return complete(self, patches)
+        return completions
 
     monkeypatch.setattr(BlipCaptioner, "complete", stop_at_the_third)
     with pytest.raises(InterruptedError):

@@ -1,7 +1,6 @@
 """Each backbone against its own library, on tiny random configurations."""
 
 import argparse
-import copy
 import hashlib
 import json
 import pickle
@@ -57,7 +56,7 @@ def ours(config, images):
     encoder = ClipEncoder(backbone)
     crop = pickle.loads(pickle.dumps(encoder.preprocess))  # as spawned workers get it
     with torch.inference_mode():
-        (embeddings,) = encoder(torch.stack([crop(image) for image in images]))
+        embeddings = encoder(torch.stack([crop(image) for image in images]))
     return embeddings, TextEmbedder(backbone, Path("cache"))(TEXTS)
 
 
@@ -430,6 +429,16 @@ def test_transformers_models_equal_their_own_forward(make, images, tokenizer):
     assert_close(ours(ModelConfig(name="transformers:model"), images), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("make", [align, altclip, siglip, None])
+def test_an_unfrozen_encoder_has_no_unused_parameter(make, images, tokenizer, save_clip):
+    encoder = ClipEncoder.from_pretrained(save(*make(tokenizer)) if make else save_clip(**COCA))
+    pixels = torch.stack([encoder.preprocess(image) for image in images])
+    assert_close(pickle.loads(pickle.dumps(encoder))(pixels), encoder(pixels))
+    encoder.unfreeze()
+    encoder(pixels)[:, 0].sum().backward()
+    assert [name for name, weight in encoder.named_parameters() if weight.grad is None] == []
+
+
 @torch.no_grad()
 def test_siglip_2_reads_lower_case_padded_to_its_whole_context():
     model, processor = siglip(bert_tokenizer(do_lower_case=False, model_input_names=["input_ids"]))
@@ -538,15 +547,6 @@ def test_loading_and_texts_neither_follow_nor_change_the_callers_state(register,
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@torch.no_grad()
-def test_an_encoder_that_has_run_can_be_copied_and_given_other_weights(save_clip, images):
-    first, second = (ClipEncoder.from_pretrained(save_clip(seed)) for seed in (0, 1))
-    pixels = torch.stack([first.preprocess(image) for image in images])
-    assert_close(first(pixels), copy.deepcopy(first)(pixels))
-    first.load_state_dict(second.state_dict())
-    assert_close(first(pixels), second(pixels))
-
-
 @pytest.mark.parametrize("kind", ["CLAP", "genlip"])
 def test_a_model_without_both_embeddings_is_refused(kind):
     name = next(name for name in open_clip.list_models() if kind in name)
@@ -558,7 +558,7 @@ def test_a_model_without_both_embeddings_is_refused(kind):
 def test_bf16_stays_close_to_open_clips_float32(save_clip, images, changes):
     name = save_clip(**changes)
     encoder = ClipEncoder.from_pretrained(name).to(torch.bfloat16)
-    (found,) = encoder(torch.stack([encoder.preprocess(image) for image in images]))
+    found = encoder(torch.stack([encoder.preprocess(image) for image in images]))
     assert 1e-4 < (found - stock(name, images)[0]).abs().max() < 0.02
 
 
@@ -566,7 +566,7 @@ def test_bf16_stays_close_to_open_clips_float32(save_clip, images, changes):
 def test_a_resnets_first_layers_are_exact_in_bf16(save_clip, images):
     name, seen = save_clip(vision_cfg=RESNET), []
     for dtype in (torch.float32, torch.bfloat16):
-        encoder = ClipEncoder.from_pretrained(name).to(dtype)
+        encoder = ClipEncoder(load(name)).to(dtype)
         encoder.tower.layer1.register_forward_hook(lambda _, inputs, output: seen.append(output))
         encoder(encoder.preprocess(images[0])[None])
     assert torch.equal(*seen)

@@ -109,7 +109,7 @@ def test_the_modules_work_in_a_users_own_trainer(predict, tiny_clip, precision):
     trainer = Trainer(accelerator="cpu", barebones=True, precision=precision)
     encoder = lightning_clip.ClipEncoder.from_pretrained(tiny_clip)
     images = [encoder.preprocess(Image.open(f"pets/{key}")) for key in run.index]
-    embeddings = torch.cat([rows for (rows,) in trainer.predict(encoder, DataLoader(images, 5))])
+    embeddings = torch.cat(trainer.predict(encoder, DataLoader(images, 5)))
     method = lightning_clip.Classifier.load("out/classifiers/balanced").method
     module = lightning_clip.ClassifierModule(method)
     scores = torch.cat(trainer.predict(module, DataLoader(embeddings, 5)))

@@ -13,7 +13,8 @@ import measure
 from cases import SHAPES, Case
 from measure import DEVICE, MODES, REHEARSAL, SETTING
 
-from sphere_knn import DensityIndex, inspection, triton_backend, triton_launch
+from disassembly import build, disassemble
+from sphere_knn import DensityIndex, triton_backend, triton_launch
 from sphere_knn.triton_launch import Kind, Tiles, Variant
 
 # Each kernel with the position in SHAPES of the shape that stresses it.
@@ -73,7 +74,7 @@ def trial(case: Case, kind: Kind, capability: int) -> dict[str, str]:
         row[f"{mode} ms"] = f"{1e3 * best:.2f}"
     if not REHEARSAL:  # the interpreter compiles nothing
         variant: Variant = plan.prepare if kind == "prepare" else plan.main
-        faults = inspection.disassemble(inspection.build(variant, capability)).faults
+        faults = disassemble(build(variant, capability)).faults
     return row | {"faults": ", ".join(faults)}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from sphere_knn.inspection import Binary, build, disassemble
+from disassembly import Binary, build, disassemble
 from sphere_knn.triton_launch import shipped_variants
 
 

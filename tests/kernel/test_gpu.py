@@ -13,7 +13,7 @@ pytestmark = [
 
 
 def test_launched_binaries_are_sound(clusters, monkeypatch):
-    from sphere_knn.inspection import disassemble
+    from disassembly import disassemble
     from sphere_knn.triton_launch import TILES, Variant
 
     launched, launch = {}, Variant.launch

@@ -1,4 +1,7 @@
-"""Build a kernel for a GPU that need not be present, and read what the compiler made of it."""
+"""Build a kernel for a GPU that need not be present, and read what the compiler made of it.
+
+The tests and the benchmarks use this. It lies outside the package, and so outside the wheel.
+"""
 
 import re
 import subprocess
@@ -11,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from .triton_launch import Variant
+from sphere_knn.triton_launch import Variant
 
 _QUERY_TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 _POINTER_TYPES = {"halves": "*fp16", "references": "*fp16", "ks": "*i64", "found_indices": "*i32"}

@@ -9,12 +9,23 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from inspect import currentframe
+from itertools import product
 from traceback import walk_stack
 from typing import Any
 
 from tqdm import tqdm
 
 OUR_PACKAGES = ("lightning_clip", "sphere_knn")
+LIGHTNING_PARTS = (
+    "accelerators",
+    "loggers",
+    "loops",
+    "plugins",
+    "strategies",
+    "trainer",
+    "utilities",
+)
+"""Not their parents, whose level Lightning sets whenever it comes to be imported."""
 
 log = logging.getLogger("lightning_clip")
 """Notes for the user. The command line shows `info` and above."""
@@ -70,11 +81,11 @@ def _is_our_warning() -> bool:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Hold back Lightning's tips and warnings, which are about training. Import it first."""
+    """Hold back Lightning's tips and warnings, which are about training."""
     with warnings.catch_warnings(), ExitStack() as undo:
         warnings.filterwarnings("ignore", module=r"lightning\.")
-        for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-            logger = logging.getLogger(name)
+        for package, part in product(("pytorch", "fabric"), LIGHTNING_PARTS):
+            logger = logging.getLogger(f"lightning.{package}.{part}")
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield

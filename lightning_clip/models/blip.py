@@ -164,8 +164,9 @@ class BlipCaptioner(ImageModule):
         for index, prefix in enumerate(self.prefixes):
             by_length[len(prefix)].append(index)
         columns: list[list[str]] = [[] for _ in self.prefixes]
-        for chunk in pixels.split(CPU_CHUNK if pixels.is_cpu else GPU_CHUNK):
-            with _looking_at(self.model, self.see(chunk)) as patches:
+        size = CPU_CHUNK if pixels.is_cpu else GPU_CHUNK
+        for start in range(0, len(pixels), size):
+            with _looking_at(self.model, self.see(pixels[start : start + size])) as patches:
                 for indices in by_length.values():
                     texts = self._generate([self.prefixes[index] for index in indices], patches)
                     for place, index in enumerate(indices):

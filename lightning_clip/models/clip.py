@@ -20,6 +20,8 @@ from lightning_clip.utils.guest import as_guest, exact_convolutions
 class ClipEncoder(ImageModule):
     """Images to unit embeddings [B, D] in float32. It starts frozen."""
 
+    width: int  # D
+
     _for_floats = " Floats that are normalised already go to embed_normalised."
 
     @as_guest()
@@ -42,7 +44,10 @@ class ClipEncoder(ImageModule):
                 self.tower = InFloat32(tower)  # the cache's key promises no less
         else:
             self.tower, self._twin = tower, _Twin(backbone.swaps if fast_path else None, probe)
-            _retire_unused_parameters(tower, probe)
+            with torch.enable_grad():
+                features = probe(tower.requires_grad_(True))
+            self.width = features.shape[1]
+            _retire_unused_parameters(tower, features)
         self.freeze()
 
     @classmethod
@@ -63,6 +68,8 @@ class ClipEncoder(ImageModule):
 
     def embed_normalised(self, pixels: Tensor) -> Tensor:
         """For floats [B, 3, H, W] from the transform of the model's own library."""
+        if not len(pixels):  # as on a rank that has no image; the towers cannot reshape it
+            return self.embed_normalised(pixels.new_zeros(1, *pixels.shape[1:]))[:0]
         tower = self.tower
         if not _is_frozen(tower):
             self._twin.forget()
@@ -140,10 +147,9 @@ def _probe(size: torch.Size, tower: nn.Module) -> Tensor:
     return tower(probe_pixels(*size).to(_first_weight(tower).device))
 
 
-@torch.enable_grad()
-def _retire_unused_parameters(tower: nn.Module, probe: Callable[[nn.Module], Tensor]) -> None:
+def _retire_unused_parameters(tower: nn.Module, features: Tensor) -> None:
     """Those that no embedding depends on, such as `logit_scale`, become buffers: DDP needs that."""
-    pending: list[Any] = [probe(tower.requires_grad_(True)).grad_fn]
+    pending: list[Any] = [features.grad_fn]
     graph = set()
     while pending:
         if (node := pending.pop()) is not None and node not in graph:

@@ -69,6 +69,7 @@ def test_a_users_trainer_gets_a_caption_for_each_image(tiny_blip, pictures):
     assert trainer.predict(module, pairs) == [expected[:2], expected[2:]]
     copied = pickle.loads(pickle.dumps(module)).train()
     assert copied({"images": pixels(module, pictures[:3])}) == expected
+    assert copied(pixels(module, pictures[:1])[:0]) == []
     assert not any(part.training for part in copied.modules())
     [plain] = BlipCaptioner.from_pretrained(Path(tiny_blip))(pixels(module, pictures[:1]))
     assert plain and plain == plain.strip()

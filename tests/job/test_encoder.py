@@ -88,6 +88,7 @@ def test_any_ordinary_batch_gives_a_tensor(tiny_clip, images, swapped):
     found = trainer().predict(encoder, [pairs(encoder, images), pairs(encoder, images)])
     assert_close(found, [[expected], [expected]])
     assert swapped
+    assert encoder(pixels[:0]).shape == (0, encoder.width) == (0, 16)
 
 
 def test_floats_are_never_guessed_at(tiny_clip, images):

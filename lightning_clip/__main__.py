@@ -15,9 +15,9 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job has none
         signal.signal(signal.SIGINT, _interrupt)
     try:
-        from lightning_clip.cli import main as cli
+        import lightning_clip.cli.main
 
-        cli.main()
+        lightning_clip.cli.main.main()
     finally:
         if signal.getsignal(signal.SIGINT) is _interrupt:
             signal.signal(signal.SIGINT, _leave)

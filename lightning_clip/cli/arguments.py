@@ -1,4 +1,7 @@
-"""The commands and their flags, which are generated from the config's fields."""
+"""The commands and their flags, which are generated from the config's fields.
+
+On argparse, since jsonargparse, pydantic-settings and tyro all reject `--settings.dat.k 5`.
+"""
 
 import argparse
 from collections.abc import Iterator, Sequence

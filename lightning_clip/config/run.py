@@ -55,6 +55,28 @@ class DataConfig(Section):
         return self.root or self.dataset or self.metadata
 
 
+class ModelConfig(Section):
+    name: ModelName = "ViT-B-32"
+    """An open_clip model, hf-hub:ID, local-dir:FOLDER, or transformers:ID for ALIGN and AltCLIP."""
+    pretrained: ModelName = "openai"
+    """For an open_clip model's name: a tag, a checkpoint file, or random."""
+    trained_like: str | None = None
+    """For a checkpoint file: the tag whose activation and preprocessing it has, or scratch."""
+
+
+class TrainerConfig(Section):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    """The kind of device."""
+    devices: PositiveInt | list[NonNegativeInt] | Literal["auto"] = "auto"
+    """Devices on each node: a count, a list of GPU indices, or auto for every GPU."""
+    num_nodes: PositiveInt | None = None
+    """Nodes in the job. By default, those that torchrun or SLURM started."""
+    precision: Precision | Literal["auto"] = "auto"
+    """Precision of the image encoders. auto is bf16-true for ViT-B-32 and RN50, where native."""
+    fast_path: bool = True
+    """Swap quicker modules into CLIP and BLIP. false runs them as their libraries built them."""
+
+
 class ReportConfig(Section):
     audit: list[str] = Field(default_factory=list)
     """Further metadata columns by which to break accuracy down, alone and crossed."""
@@ -83,28 +105,6 @@ class WandbConfig(Section):
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("LIGHTNING_CLIP_CACHE") or user_cache_path("lightning_clip"))
-
-
-class ModelConfig(Section):
-    name: ModelName = "ViT-B-32"
-    """An open_clip model, hf-hub:ID, local-dir:FOLDER, or transformers:ID for ALIGN and AltCLIP."""
-    pretrained: ModelName = "openai"
-    """For an open_clip model's name: a tag, a checkpoint file, or random."""
-    trained_like: str | None = None
-    """For a checkpoint file: the tag whose activation and preprocessing it has, or scratch."""
-
-
-class TrainerConfig(Section):
-    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
-    """The kind of device."""
-    devices: PositiveInt | list[NonNegativeInt] | Literal["auto"] = "auto"
-    """Devices on each node: a count, a list of GPU indices, or auto for every GPU."""
-    num_nodes: PositiveInt | None = None
-    """Nodes in the job. By default, those that torchrun or SLURM started."""
-    precision: Precision | Literal["auto"] = "auto"
-    """Precision of the image encoders. auto is bf16-true for ViT-B-32 and RN50, where native."""
-    fast_path: bool = True
-    """Swap quicker modules into CLIP and BLIP. false runs them as their libraries built them."""
 
 
 class Config(Section):

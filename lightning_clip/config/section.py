@@ -1,4 +1,4 @@
-"""What all sections of the config share."""
+"""What the config's sections share: their base class, and the types of options that name files."""
 
 import os
 import re
@@ -53,12 +53,6 @@ def absolute(location: str, start: Path | None = None) -> str:
     return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
 
 
-PathAsText = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
-
-Location = Annotated[PathAsText, Relative(absolute), AfterValidator(lambda text: absolute(text))]
-"""A path, a pattern or a URL."""
-
-
 def name_or_path(name: str, start: Path | None = None) -> str:
     """A model's name as it is, unless it spells out the path of something that exists."""
     path = MODEL_SCHEME.sub("", name)
@@ -68,10 +62,7 @@ def name_or_path(name: str, start: Path | None = None) -> str:
     return scheme + found if is_spelled_out and Path(found).exists() else name
 
 
-ModelName = Annotated[
-    PathAsText, Relative(name_or_path), AfterValidator(lambda name: name_or_path(name))
-]
-
-LocalPath = Annotated[
-    Path, Relative(absolute), AfterValidator(lambda path: Path(absolute(str(path))))
-]
+Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+Location = Annotated[Text, Relative(absolute), AfterValidator(absolute)]  # a path, pattern or URL
+ModelName = Annotated[Text, Relative(name_or_path), AfterValidator(name_or_path)]
+LocalPath = Annotated[Path, Relative(absolute), AfterValidator(lambda p: Path(absolute(str(p))))]

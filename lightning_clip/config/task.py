@@ -14,8 +14,12 @@ Texts = Annotated[list[str], Field(min_length=1)]
 Wording = Texts | dict[str, Texts]
 """Templates that serve every name, or each name's own list."""
 
+FinerName = tuple[int, str, list[str]]
+"""The index of the class or attribute, one of its finer names, and that name's prompts."""
+
 PLACEHOLDER = re.compile(r"\{(class|c|attribute)\}")
 
+# For turning a name such as 001.Blue_Grosbeak into words.
 LETTER = r"[^\W\d_]"
 NUMBERING = re.compile(rf"(n\d{{8}}|\d+)(\. ?|[-_ ]+)(?={LETTER})")  # n01440764 is WordNet's id
 HYPHEN = re.compile(rf"(?<={LETTER}{{2}})(?<!\b[Nn]on)-(?!{LETTER}{{2}}$)(?={LETTER})")
@@ -113,14 +117,14 @@ class Task(Section):
             for a in self.attributes
         ]
 
-    def subclass_texts(self) -> list["FinerName"]:
+    def subclass_texts(self) -> list[FinerName]:
         """A class without subclasses stands for itself."""
         return self._finer(self.classes, self.subclasses, self.subclass_prompts)
 
-    def subattribute_texts(self) -> list["FinerName"]:
+    def subattribute_texts(self) -> list[FinerName]:
         return self._finer(self.attributes, self.subattributes, self.wording_prompts)
 
-    def wording_texts(self) -> list["FinerName"]:
+    def wording_texts(self) -> list[FinerName]:
         return self._finer(self.attributes, self.attribute_wordings, self.wording_prompts)
 
     def all_texts(self) -> list[str]:
@@ -135,16 +139,12 @@ class Task(Section):
 
     def _finer(
         self, parents: list[str], finer: dict[str, list[str]], templates: list[str]
-    ) -> list["FinerName"]:
+    ) -> list[FinerName]:
         return [
             (index, name, self._texts(templates, name))
             for index, parent in enumerate(parents)
             for name in finer.get(parent, [parent])
         ]
-
-
-FinerName = tuple[int, str, list[str]]
-"""The index of the class or attribute, one of its finer names, and that name's prompts."""
 
 
 def _check_names(option: str, mapping: dict[str, list[str]], names: list[str]) -> None:

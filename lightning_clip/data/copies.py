@@ -5,7 +5,7 @@ in its shading, which does not. Another picture on the same background differs i
 """
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,11 +20,11 @@ from joblib import cpu_count
 from PIL import Image, ImageOps
 
 from lightning_clip.data.decoding import UnreadableImageError, decode
-from lightning_clip.data.shards.index import ADDRESS_COLUMNS, Address, read_image
-from lightning_clip.data.shards.write import image_member
+from lightning_clip.data.shards.index import Address, addresses, read_image
+from lightning_clip.data.shards.write import file_key, image_member
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import progress
-from lightning_clip.utils.digests import digest, stamp
+from lightning_clip.utils.digests import digest
 from lightning_clip.utils.versions import COPIES_VERSION, DECODING_VERSION
 
 IDENTITY = {"decoding": DECODING_VERSION, "rule": COPIES_VERSION}
@@ -34,14 +34,14 @@ TREES, LEAF, NEIGHBOURS = 6, 256, 3
 CHUNK = 4096  # sketches per cache file
 TASK = 16  # images or pairs that a thread takes at a time
 
-Source = Path | Address
-
-SHADING, DETAIL = 64, 256  # the sizes at which those two are compared
+SHADING, DETAIL = 64, 256  # the sides at which shading and detail are compared
 # Each limit lies between copies and the nearest distinct images. benchmarks/job/copies.py checks.
 MAX_SHADING, MAX_COLOUR, MIN_CORRELATION = 0.115, 10, 0.5
 MAX_DETAIL, MAX_RESIZED_DETAIL = 0.35, 0.6
 UNKNOWN_STEP = 24  # for formats that lose information without saying how much
 LOSSY_FORMATS = ("WEBP", "AVIF", "GIF", "JPEG2000")
+
+Source = Path | Address
 
 
 def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
@@ -49,7 +49,7 @@ def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
 
     It is the hash of the largest file among the copies, so it depends on no name or label.
     """
-    sources = _sources(table)
+    sources = list(map(Path, table["_path"].tolist())) if "_path" in table else addresses(table)
     readable, sketches = _sketches(sources, cache_dir)
     digests, firsts, inverse = np.unique(sketches["digest"], return_index=True, return_inverse=True)
     # Kept as one entry, since a match depends on all the images.
@@ -64,23 +64,12 @@ def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
     return names
 
 
-def _sources(table: pd.DataFrame) -> list[Source]:
-    if "_path" in table:
-        return [Path(path) for path in table["_path"].tolist()]
-    return list(map(Address._make, table[ADDRESS_COLUMNS].itertuples(index=False)))
-
-
 def _read(source: Source) -> bytes:
     return read_image(source) if isinstance(source, Address) else image_member(source).popitem()[1]
 
 
-def _sketches(sources: list[Source], cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
+def _sketches(sources: Sequence[Source], cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the readable images, and a `SKETCH` of each."""
-
-    def key_of(source: Source) -> str:
-        with suppress(OSError):
-            return source.digest if isinstance(source, Address) else stamp(source)
-        return ""
 
     def sketch(row: int) -> tuple[str, int, np.ndarray] | None:
         with suppress(UnreadableImageError):  # encoding names it
@@ -88,7 +77,7 @@ def _sketches(sources: list[Source], cache_dir: Path) -> tuple[np.ndarray, np.nd
             return digest(data), len(data), thumbnail(data)
         return None
 
-    keys = np.array([key_of(source) for source in sources], dtype=object)
+    keys = np.array([s.digest if isinstance(s, Address) else file_key(s) for s in sources], object)
     known = Cache(cache_dir, "copies", {"sketch": SKETCH.descr, "decoding": DECODING_VERSION})
     missing = known.missing(keys.tolist())
     new = np.flatnonzero(missing).tolist()
@@ -104,6 +93,11 @@ def _sketches(sources: list[Source], cache_dir: Path) -> tuple[np.ndarray, np.nd
     return np.flatnonzero(~missing), np.frombuffer(records, SKETCH)
 
 
+def thumbnail(data: bytes) -> np.ndarray:
+    """[THUMBNAIL, THUMBNAIL] grey levels."""
+    return np.asarray(_squashed(data, THUMBNAIL, "L")[0])
+
+
 def _in_threads(work: Callable, items: list, advance: Callable[[int], object]) -> Iterator:
     """Pillow releases the GIL."""
     tasks = (items[start : start + TASK] for start in range(0, len(items), TASK))
@@ -116,7 +110,7 @@ def _in_threads(work: Callable, items: list, advance: Callable[[int], object]) -
         threads.shutdown(cancel_futures=True)
 
 
-def _originals(sketches: np.ndarray, sources: list[Source]) -> np.ndarray:
+def _originals(sketches: np.ndarray, sources: Sequence[Source]) -> np.ndarray:
     """[N]: for each image, the largest file that shows its picture.
 
     Two sets of copies join only if their originals match. So a blurred copy cannot link two
@@ -190,11 +184,6 @@ def _leaves(
     one, other = points[random.choice(rows, 2, replace=False)]
     for half in np.array_split(rows[np.argsort(points[rows] @ (one - other), kind="stable")], 2):
         yield from _leaves(points, half, random)
-
-
-def thumbnail(data: bytes) -> np.ndarray:
-    """[THUMBNAIL, THUMBNAIL] grey levels."""
-    return np.asarray(_squashed(data, THUMBNAIL, "L")[0])
 
 
 @dataclass

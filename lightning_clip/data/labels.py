@@ -1,4 +1,8 @@
-"""From labels as people write them to indices into the task's lists."""
+"""From labels as people write them to indices into the task's lists.
+
+Blanks are set aside first. The other values are matched with the names that the task or the data
+declares. Where there are none, the values themselves become the names, and are checked for sense.
+"""
 
 import re
 import unicodedata
@@ -45,7 +49,7 @@ STORAGE = re.compile(
     r"|\d{4}[-_]\d\d[-_]\d\d",
     re.IGNORECASE,
 )
-MANY_IMAGES = 10
+MANY_IMAGES = 10  # with fewer, a class for each image is no sign of a wrong column
 
 
 def label_indices(listing: Listing, role: Role, given: list[str]) -> tuple[np.ndarray, list[str]]:
@@ -71,6 +75,17 @@ def is_blank(values: pd.Series) -> pd.Series:
     """Whether each text is empty or one of the ways to say so, such as NA."""
     blanks = {"", *BLANKS, *BLANKS_OR_NAMES}
     return values.isin([value for value in values.unique() if _loose(value) in blanks])
+
+
+def is_storage(name: str) -> bool:
+    """Whether a folder's name tells how images were stored, and not what they show."""
+    return bool(STORAGE.fullmatch(name))
+
+
+def plain_name(value: str) -> str:
+    """Undo what files do to a name: decomposed accents, odd spaces, and 1 saved as 1.0."""
+    number = WHOLE_NUMBER.fullmatch(value)
+    return number[1] if number else " ".join(unicodedata.normalize("NFC", value).split())
 
 
 def _blanks(values: list[str], names: list[str], listing: Listing, role: Role) -> list[str]:
@@ -140,12 +155,6 @@ def _reordered_indices(
         f"{OPTIONS[role]} does not fit {listing.source}, which has {some(declared)}. "
         f"Give these {count} names, or your own for them in this order."
     )
-
-
-def plain_name(value: str) -> str:
-    """Undo what files do to a name: decomposed accents, odd spaces, and 1 saved as 1.0."""
-    number = WHOLE_NUMBER.fullmatch(value)
-    return number[1] if number else " ".join(unicodedata.normalize("NFC", value).split())
 
 
 def _loose(value: str) -> str:
@@ -225,11 +234,6 @@ def _unknown(values: list[str], names: list[str], listing: Listing, role: Role) 
         f"{suggest(values[0], names)} Write a name from {OPTIONS[role]} or its index from 0, "
         "or leave the cell blank."
     )
-
-
-def is_storage(name: str) -> bool:
-    """Whether a folder's name tells how images were stored, and not what they show."""
-    return bool(STORAGE.fullmatch(name))
 
 
 def _refuse_several(values: list[str], listing: Listing, role: Role) -> None:

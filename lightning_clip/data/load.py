@@ -97,7 +97,7 @@ def _indexed(listing: Listing, task: Task, data: DataConfig) -> Listing:
     _check_images(listing)
     labels, classes = label_indices(listing, "label", task.classes)
     attributes, attribute_names = label_indices(listing, "attribute", task.attributes)
-    units = unit_names(listing, data)
+    units = unit_names(listing.table, listing.source, data)
     table = listing.table.assign(
         label=labels,
         attribute=attributes,
@@ -161,13 +161,13 @@ def _complete_task(task: Task, listing: Listing) -> Task:
 
 
 def _with_splits(
-    table: pd.DataFrame, source: object, config: Config
+    table: pd.DataFrame, source: Path | str, config: Config
 ) -> tuple[pd.DataFrame, Copies]:
     """The table as it is, or with a drawn split in which copies of one picture stay together."""
     if (table["split"] != UNDRAWN).all():
         return table, []
     pictures = picture_names(table, config.cache_dir)
-    units = unit_names(Listing(table, str(source)), config.data)
+    units = unit_names(table, source, config.data)
     # A unit's name comes first in order, so that a patient stays put when a scan is added.
     names = ("2:" + pictures).where(pictures != "", "3:" + _relative_keys(table, config))
     names = ("1:" + units).where(units != "", names)

@@ -1,6 +1,7 @@
 """Train, val and test: reading them, drawing them, and sampling from them."""
 
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,12 +20,12 @@ from lightning_clip.utils.errors import UserError, some
 FILLED_FIRST = ("test", "train", "val")  # so that the smallest groups are still scored and fitted
 
 
-def unit_names(listing: Listing, data: DataConfig) -> pd.Series:
+def unit_names(table: pd.DataFrame, source: Path | str, data: DataConfig) -> pd.Series:
     """Each row's `data.unit`, or "" if it has none."""
     if data.unit is None:
-        return pd.Series("", listing.table.index, dtype="str")
-    column = need_column(listing.table, unreserved(data.unit), listing.source, "Set data.unit.")
-    values = listing.table[column].astype("str")
+        return pd.Series("", table.index, dtype="str")
+    column = need_column(table, unreserved(data.unit), source, "Set data.unit.")
+    values = table[column].astype("str")
     return values.mask(is_blank(values), "")
 
 
@@ -58,6 +59,22 @@ def given_splits(listing: Listing, units: pd.Series, data: DataConfig) -> pd.Ser
         )
     _refuse_shared_units(listing, units, splits, data)
     return splits
+
+
+def _refuse_shared_units(
+    listing: Listing, units: pd.Series, splits: pd.Series, data: DataConfig
+) -> None:
+    scored = splits == data.evaluate
+    shared = sorted(set(units[scored].unique()) & set(units[~scored].unique()) - {""})
+    if shared:
+        is_first = units == shared[0]
+        rows = listing.table[is_first].groupby(splits[is_first])
+        places = " and ".join(f"{name_rows(part, 1)} in {split}" for split, part in rows)
+        raise UserError(
+            f"{listing.source}: {data.unit} {some(shared)} is in {data.evaluate} and in another "
+            f"split, as with {places}. Move each {data.unit} to one split, or drop the split "
+            "column to have one drawn."
+        )
 
 
 def draw_splits(
@@ -111,19 +128,3 @@ def _lots(names: pd.Series, salt: str) -> np.ndarray:
     """[N] in [0, 1): a random number that depends on the name and the salt alone."""
     salted = (f"{salt}:" + names).to_numpy(object)
     return (pd.util.hash_array(salted, categorize=False) >> 11) / 2**53
-
-
-def _refuse_shared_units(
-    listing: Listing, units: pd.Series, splits: pd.Series, data: DataConfig
-) -> None:
-    scored = splits == data.evaluate
-    shared = sorted(set(units[scored].unique()) & set(units[~scored].unique()) - {""})
-    if shared:
-        is_first = units == shared[0]
-        rows = listing.table[is_first].groupby(splits[is_first])
-        places = " and ".join(f"{name_rows(part, 1)} in {split}" for split, part in rows)
-        raise UserError(
-            f"{listing.source}: {data.unit} {some(shared)} is in {data.evaluate} and in another "
-            f"split, as with {places}. Move each {data.unit} to one split, or drop the split "
-            "column to have one drawn."
-        )

@@ -1,4 +1,7 @@
-"""Metadata tables, read as text so that "NA", "007" and "1e3" stay what they are."""
+"""Metadata tables, read as text so that "NA", "007" and "1e3" stay what they are.
+
+A CSV's separator is read off its header, since sniffers split a TSV at the commas in its cells.
+"""
 
 import io
 import json
@@ -30,7 +33,7 @@ MAX_TABLE_BYTES = 512 * 2**20
 MAX_PARQUET_CELLS = 200_000_000
 HEAD_BYTES = 2**16
 HEAD_ROWS = 100
-ENCODINGS = ["utf-8", "windows-1252"]  # tried in this order, unless a byte-order mark decides
+ENCODINGS = ["utf-8", "windows-1252"]  # unless a byte-order mark decides; detectors misread Größe
 READ_ERRORS = (OSError, pa.ArrowException, pd.errors.ParserError, pd.errors.EmptyDataError)
 
 
@@ -72,14 +75,6 @@ def as_cell(value: Any) -> str:
         return value.strip()
     is_null = value is None or value != value  # Python writes a missing number as NaN
     return "" if is_null else json.dumps(value, ensure_ascii=False)
-
-
-def _as_text(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
-    """Every cell as stripped text, and blank where it is null."""
-    if repeated := list(table.columns[table.columns.duplicated()]):
-        raise UserError(f"{source} has two columns named {some(repeated)}. Rename one of them.")
-    cells = {name: table[name].astype("str").fillna("").str.strip() for name in table}
-    return pd.DataFrame(cells, index=table.index)
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:
@@ -136,6 +131,14 @@ def read_text(path: Path) -> str:
 def _check_size(path: Path) -> None:
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise UserError(f"{path} is over the limit of 512 MiB. Drop the columns you do not need.")
+
+
+def _as_text(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
+    """Every cell as stripped text, and blank where it is null."""
+    if repeated := list(table.columns[table.columns.duplicated()]):
+        raise UserError(f"{source} has two columns named {some(repeated)}. Rename one of them.")
+    cells = {name: table[name].astype("str").fillna("").str.strip() for name in table}
+    return pd.DataFrame(cells, index=table.index)
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:

@@ -2,6 +2,8 @@
 
 Copies lie in a tree like the server's, so that they are read like any local folder. Each has a
 note of its version and hash, and each location a note of the files that it stood for.
+
+The caches of fsspec and pooch would not do: they keep serving a file that a web server has changed.
 """
 
 import posixpath
@@ -22,9 +24,9 @@ from lightning_clip.data.remote.transfer import (
     RefusedError,
     UnreachableError,
     fetch,
-    forget,
-    matches,
-    version,
+    forget_listings,
+    remote_version,
+    search_store,
 )
 from lightning_clip.data.shards import sidecars
 from lightning_clip.utils.console import log
@@ -48,7 +50,7 @@ class Mirror:
         self.home = part_folder(cache_dir, "remote")
         self.cache_dir = cache_dir
         self.updated: list[Path] = []
-        forget(location)
+        forget_listings(location)
 
     def file(self) -> Path:
         """The copy of the one file that the location names."""
@@ -113,10 +115,10 @@ class Mirror:
                 f"{public(self.location)}: a web server cannot be searched for shards. "
                 "Name them, as in test/{000..007}.tar."
             )
-        return [url for url in matches(pattern) if is_shard(url)]
+        return [url for url in search_store(pattern) if is_shard(url)]
 
     def _update(self, url: str) -> Path:
-        path, current = self._path(url), version(url + self.query)
+        path, current = self._path(url), remote_version(url + self.query)
         if not (current and self._intact(path).get("version") == current):
             with source_lock(["copy", path], self.cache_dir):
                 try:

@@ -1,4 +1,7 @@
-"""Fetching one file over HTTP or from an object store, and going on where an attempt stopped."""
+"""Fetching one file over HTTP or from an object store, and going on where an attempt stopped.
+
+fsspec, pooch and cached-path start a broken download anew, and show signed URLs in their errors.
+"""
 
 import asyncio
 import errno
@@ -26,14 +29,13 @@ DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCE
 S3 = ("s3", "s3a")
 ANONYMOUS = {"anon": True}
 BAD_CREDENTIALS = re.compile("Credential|Token|Profile")  # in the names of botocore's exceptions
-
-Result = TypeVar("Result")
-
 BLOCK_BYTES = 32 * 2**20  # of one request to an object store
 VERSION_FIELDS = (
     *("ETag", "etag", "generation", "blob_id", "xet_hash"),
     *("Last-Modified", "LastModified", "mtime"),
 )
+
+Result = TypeVar("Result")
 
 
 class RefusedError(UserError):
@@ -48,12 +50,21 @@ class DiskError(UserError):
     """The fault lies with our own disk, so another source would not help."""
 
 
-def version(url: str) -> str | None:
+class ChangedFileError(Exception):
+    """What has arrived is not one whole version of the file."""
+
+
+def remote_version(url: str) -> str | None:
     """Text that changes when the file does, if the server tells that much."""
-    return version_of(_attempt(url, lambda filesystem, path: filesystem.info(path)))
+    return _version_in(_attempt(url, lambda filesystem, path: filesystem.info(path)))
 
 
-def matches(pattern: str) -> list[str]:
+def _version_in(info: Mapping[str, Any]) -> str | None:
+    marks = [str(info[field]) for field in VERSION_FIELDS if info.get(field)]
+    return f"{info.get('size')} {marks[0]}" if marks else None
+
+
+def search_store(pattern: str) -> list[str]:
     """The URLs that a pattern with wildcards matches in an object store."""
     parts = split_url(pattern)
     login = "".join(parts.netloc.rpartition("@")[:2])
@@ -68,7 +79,7 @@ def matches(pattern: str) -> list[str]:
     return _attempt(pattern, search)
 
 
-def forget(url: str) -> None:
+def forget_listings(url: str) -> None:
     """Drop the listings that an object store's client remembers from earlier in this process."""
     _attempt(url, lambda filesystem, _: filesystem.invalidate_cache())
     if split_url(url).scheme in S3:
@@ -168,18 +179,8 @@ def _status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-class ChangedFileError(Exception):
-    """What has arrived is not one whole version of the file."""
-
-
-def version_of(info: Mapping[str, Any]) -> str | None:
-    """Text that changes when the file does, if the server tells that much."""
-    marks = [str(info[field]) for field in VERSION_FIELDS if info.get(field)]
-    return f"{info.get('size')} {marks[0]}" if marks else None
-
-
 class Partial:
-    """Lies beside `target`, with a note of the version that it is the start of."""
+    """What has arrived so far. It lies beside `target`, with a note of the file's version."""
 
     def __init__(self, target: Path) -> None:
         self.target = target
@@ -237,7 +238,7 @@ class Partial:
             return filesystem.info(path)
 
         info = look()
-        if (version := version_of(info)) is None or version != read_note(self.note):
+        if (version := _version_in(info)) is None or version != read_note(self.note):
             self._discard()
         start = self.size()
         with (
@@ -247,7 +248,7 @@ class Partial:
             if start:
                 source.seek(start)
             shutil.copyfileobj(source, file, BLOCK_BYTES)
-        if version_of(look()) != version:
+        if _version_in(look()) != version:
             raise ChangedFileError
         return info["size"]
 

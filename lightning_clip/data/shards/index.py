@@ -33,6 +33,18 @@ INDEX = pa.schema(
 )
 
 
+class Address(NamedTuple):
+    """Where an image lies, tar header included, and its hash."""
+
+    shard: str
+    start: int
+    end: int
+    digest: str
+
+
+ADDRESS_COLUMNS = [f"_{name}" for name in Address._fields]
+
+
 def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
     """One row per sample: its key, its address columns, and the text of its cls, txt and json."""
     entry = part_folder(cache_dir, "indexes") / f"{stamp(path)}.parquet"
@@ -50,9 +62,26 @@ def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
     return index.to_pandas().assign(_shard=str(plain))
 
 
-def _is_image(name: str) -> bool:
-    suffix = "." + name.rpartition(".")[2].lower()
-    return suffix in IMAGE_SUFFIXES or suffix == ANY_IMAGE
+def addresses(rows: pd.DataFrame) -> list[Address]:
+    return list(map(Address._make, zip(*(rows[c].tolist() for c in ADDRESS_COLUMNS), strict=True)))
+
+
+def read_image(address: Address) -> bytes:
+    from webdataset.tariterators import tar_file_iterator  # imports torch
+
+    with Path(address.shard).open("rb") as shard:
+        shard.seek(address.start)
+        piece = io.BytesIO(shard.read(address.end - address.start))
+    try:
+        for member in tar_file_iterator(piece, skip_meta=None):
+            if digest(member["data"]) == address.digest:
+                return member["data"]
+    except tarfile.TarError:
+        pass
+    raise UserError(
+        f"{address.shard}: the shard changed while in use. Run the command again, and if this "
+        "recurs, first `python -m lightning_clip cache --clear shards indexes`."
+    )
 
 
 def _decompressed(path: Path, cache_dir: Path) -> Path:
@@ -128,6 +157,11 @@ def _describe(
     }
 
 
+def _is_image(name: str) -> bool:
+    suffix = "." + name.rpartition(".")[2].lower()
+    return suffix in IMAGE_SUFFIXES or suffix == ANY_IMAGE
+
+
 def check_end(file: IO[bytes], offset: int) -> None:
     """tarfile stops in silence at a cut, at a corrupt header and at the end of a first archive."""
     file.seek(offset)
@@ -137,37 +171,3 @@ def check_end(file: IO[bytes], offset: int) -> None:
         if tail.strip(b"\0"):
             raise tarfile.ReadError(f"a corrupt header or a second archive follows byte {offset}")
         tail = file.read(2**20)
-
-
-class Address(NamedTuple):
-    """Where an image lies, tar header included, and its hash."""
-
-    shard: str
-    start: int
-    end: int
-    digest: str
-
-
-ADDRESS_COLUMNS = [f"_{name}" for name in Address._fields]
-
-
-def addresses(rows: pd.DataFrame) -> list[Address]:
-    return list(map(Address._make, zip(*(rows[c].tolist() for c in ADDRESS_COLUMNS), strict=True)))
-
-
-def read_image(address: Address) -> bytes:
-    from webdataset.tariterators import tar_file_iterator  # imports torch
-
-    with Path(address.shard).open("rb") as shard:
-        shard.seek(address.start)
-        piece = io.BytesIO(shard.read(address.end - address.start))
-    try:
-        for member in tar_file_iterator(piece, skip_meta=None):
-            if digest(member["data"]) == address.digest:
-                return member["data"]
-    except tarfile.TarError:
-        pass
-    raise UserError(
-        f"{address.shard}: the shard changed while in use. Run the command again, and if this "
-        "recurs, first `python -m lightning_clip cache --clear shards indexes`."
-    )

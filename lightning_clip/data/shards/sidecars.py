@@ -111,7 +111,7 @@ def check_counts(counts: dict[Path, int], folder: Path) -> None:
             )
 
 
-def describe(listing: Listing, folder: Path) -> Listing:
+def with_declared_names(listing: Listing, folder: Path) -> Listing:
     """The listing with the names and templates that lie beside its shards."""
     top = top_folder(folder)
     if pack := read_pack(top):

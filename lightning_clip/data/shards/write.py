@@ -79,7 +79,7 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
         return table
     loose = table["_path"].dropna()
     folder = part_folder(cache_dir, "shards") / digest_json(source)
-    keys = pd.Series([_key(Path(path)) for path in loose], loose.index, dtype=str)
+    keys = pd.Series([file_key(Path(path)) for path in loose], loose.index, dtype=str)
     packed = _addresses_in(sorted(folder.glob("*.tar")), cache_dir)
     if len(new := keys[~keys.isin(packed.index)]):
         shards, faults = _pack(loose[new.index], new, folder)
@@ -91,10 +91,11 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
     return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
 
 
-def _key(path: Path) -> str:
+def file_key(path: Path) -> str:
+    """Changes when the file does; "" if it cannot be found, and reading it gives the reason."""
     with suppress(OSError):
         return stamp(path)
-    return ""  # never packed; reading the file gives the reason
+    return ""
 
 
 def _pack(paths: pd.Series, keys: pd.Series, folder: Path) -> tuple[list[Path], dict[Any, str]]:

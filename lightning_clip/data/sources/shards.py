@@ -161,7 +161,7 @@ def _listing(shards: ShardSet, metadata: Path | None, root: Root) -> Listing:
     table = with_roles(fields, data, source)
     table["split"] = _splits(table, own_splits, is_listed=rows > 0)
     table = table.assign(**samples.table.drop(columns="shard"), _row=rows)
-    listing = sidecars.describe(
+    listing = sidecars.with_declared_names(
         Listing(table, source, left_out={"a row that matches no sample": unmatched}), shards.folder
     )
     has_names = listing.classes or root.config.task.classes

@@ -1,17 +1,11 @@
 """Options of diagnose, sweep and coverage."""
 
-from collections.abc import Mapping
-from itertools import product
-from math import prod
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from lightning_clip.config.section import LocalPath, ModelName, Section
-from lightning_clip.methods.registry import checked_settings
-from lightning_clip.utils.errors import UserError
 
-MAX_POINTS = 20_000
 Word = Annotated[str, Field(pattern=r"[^\W_]")]
 
 
@@ -41,40 +35,6 @@ class SweepConfig(Section):
     """Held-out folds, for settings that fit on the images on which the choice is made."""
     tracked_runs: NonNegativeInt = 8
     """How many of the best combinations get a W&B run each. One more run holds them all."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.grid and "." not in self.method:  # a user's own class would import torch here
-            self.points({})
-        return self
-
-    def points(self, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """The method's checked settings at each combination, the last name varying fastest."""
-        if not self.grid:
-            raise UserError(
-                "sweep.grid is empty. List values for a setting, as in --sweep.grid.k '[5, 10]', "
-                "or start from --config ablation_all.yaml."
-            )
-        if (size := prod(map(len, self.grid.values()))) > MAX_POINTS:
-            raise UserError(
-                f"sweep.grid has {size:,} combinations; the limit is {MAX_POINTS:,}. "
-                "List fewer values."
-            )
-        fixed = checked_settings(self.method, settings)
-        try:
-            axes = [self._axis(name, settings) for name in self.grid]
-        except UserError as error:
-            raise UserError(f"In sweep.grid: {error}") from error
-        points = [fixed | dict(zip(self.grid, values, strict=True)) for values in product(*axes)]
-        if any("test" in point.get("pool", ()) for point in points):
-            raise UserError("A sweep only reports test, so pool cannot hold it. Use train or val.")
-        return points
-
-    def _axis(self, name: str, settings: Mapping[str, Any]) -> list[Any]:
-        """A setting's distinct values, in their declared type."""
-        given = [[v] if name == "pool" and isinstance(v, str) else v for v in self.grid[name]]
-        values = (checked_settings(self.method, {**settings, name: v})[name] for v in given)
-        return list({repr(value): value for value in values}.values())
 
 
 class CoverageConfig(Section):

@@ -193,13 +193,13 @@ def _about_data(config: Config, data: "Encoded") -> About:
     }
     for split, rows in data.table.groupby("split"):
         images = rows.filter(["key", "_digest"])
-        about[f"labels {split} {sample}"] = _digest_rows(images.join(rows[["label", "attribute"]]))
+        about[f"labels {split} {sample}"] = digest_rows(images.join(rows[["label", "attribute"]]))
         if split == config.data.evaluate:
-            about[f"images {sample}"] = _digest_rows(images)
+            about[f"images {sample}"] = digest_rows(images)
     return about
 
 
-def _digest_rows(rows: pd.DataFrame) -> str:
+def digest_rows(rows: pd.DataFrame) -> str:
     """The same in any order of the rows."""
     return f"{pd.util.hash_pandas_object(rows, index=False, categorize=False).sum():x}"
 

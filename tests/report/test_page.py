@@ -154,3 +154,11 @@ def test_a_browser_lays_it_out_on_a_laptop_and_a_phone(make_run, tmp_path):
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     found = json.loads(re.search(r"<body>(.*)</body>", dom)[1])
     assert found == [{"fits": True, "answers": 3, "drawn": True}] * 2
+
+
+def test_a_method_that_failed_is_named(make_run):
+    run = make_run()
+    text = render(run, evaluate(run) | {"failures": {"my.Own": MARKUP}}, images=False)
+    assert "my.Own failed" in text
+    assert "<marquee>" not in text
+    assert MARKUP in html.unescape(text)

@@ -1,6 +1,8 @@
 import json
 import re
+import shutil
 import statistics
+import subprocess
 
 import pandas as pd
 import pytest
@@ -29,13 +31,15 @@ def metrics(make_data):
 
 @pytest.fixture
 def add_run(tmp_path, configure, metrics):
-    def add(name, worst, keys="ab", root="pets", **options):
+    def add(name, worst, keys="ab", root="pets", others=(), **options):
         (tmp_path / root).mkdir(exist_ok=True)
         folder = tmp_path / "runs" / name
         folder.mkdir(parents=True)
         config = configure(**merge(options, {"data": {"root": str(tmp_path / root)}}))
         (folder / "config.yaml").write_text(dump_config(config), encoding="utf-8")
         changed = merge(metrics, {"methods": {"dat": {"worst_group": worst}}})
+        for method, figures in dict(others).items():
+            changed["methods"][method] = metrics["methods"]["dat"] | figures
         (folder / "metrics.json").write_text(json.dumps(changed))
         pd.DataFrame({"key": list(keys)}).to_parquet(folder / "predictions.parquet")
         return folder
@@ -43,7 +47,7 @@ def add_run(tmp_path, configure, metrics):
     return add
 
 
-def test_seeds_are_averaged_and_models_set_side_by_side(add_run, tmp_path, capsys):
+def test_seeds_are_averaged_and_each_model_has_its_rows(add_run, tmp_path, capsys):
     worsts = [0.5, 0.6, 0.85]
     for seed, worst in enumerate(worsts):
         add_run(f"seed{seed}", worst, seed=seed)
@@ -55,9 +59,40 @@ def test_seeds_are_averaged_and_models_set_side_by_side(add_run, tmp_path, capsy
     assert rows["worst_group"].tolist() == pytest.approx([statistics.mean(worsts), 0.9])
     assert rows["worst_group_sd"][0] == pytest.approx(statistics.stdev(worsts))
     printed = capsys.readouterr().out
-    assert re.search(r"\| pets \| dat \|.*\| 65\.0 ± 18\.0 \|.*\| 90\.0 \|", printed)
+    assert re.search(r"\| ViT-B-32 \(openai\) \| DAT \|.*\| 65\.0 ± 18\.0 \|", printed)
+    assert re.search(r"\| RN50 \(openai\) \| DAT \|.*\| 90\.0 \|", printed)
     assert "with ViT-B-32 (openai), the 3 seeds vary the method's own random draws" in printed
     assert r"65.0 $\pm$ 18.0" in (tmp_path / "table" / "table.tex").read_text()
+
+
+def test_datasets_stand_side_by_side_and_the_best_is_bold(add_run, tmp_path, metrics):
+    dat = metrics["methods"]["dat"]
+    poor = {"worst_group": 0.7, "mean": 0.1, "gap": 0.99, "uses": [], "pool": {"splits": []}}
+    add_run("a", 0.8, others={"zero_shot": poor})
+    on_val = {"worst_group": 0.6, "pool": {"splits": ["val"]}}
+    add_run("b", 0.6, root="cars", others={"zero_shot": poor, "dat": on_val, "my.Own": poor})
+    command.run([tmp_path / "runs"], tmp_path)
+    mean, gap = (rf"\textbf{{{100 * dat[name]:.1f}}}" for name in ("mean", "gap"))
+    text = (tmp_path / "table.tex").read_text()
+    assert r"\multicolumn{3}{c}{pets} & \multicolumn{3}{c}{cars}" in text
+    assert [line.removesuffix(r" \\").split(" & ") for line in text.splitlines()[-6:-3]] == [
+        ["Zero-shot", "none", "70.0", "10.0", "99.0", r"\textbf{70.0}", "10.0", "99.0"],
+        ["DAT", "class+attribute (train)", r"\textbf{80.0}", mean, gap, "60.0", mean, gap],
+        ["Own", "none", "-", "-", "-", r"\textbf{70.0}", "10.0", "99.0"],
+    ]
+    assert "On cars, for DAT, the labels are: class+attribute (val)." in text
+    assert "| **80.0** |" in (tmp_path / "table.md").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_compiles(add_run, tmp_path):
+    for seed in (0, 1):
+        add_run(f"{seed}", seed / 2, root="[é] 5% a_b & $#{ ^~\\input", seed=seed)
+    command.run([tmp_path / "runs"], tmp_path)
+    start = r"\documentclass{article}\usepackage{booktabs, graphicx}\begin{document}"
+    (tmp_path / "paper.tex").write_text(start + r"\input{table}\end{document}")
+    words = ["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper"]
+    subprocess.run(words, cwd=tmp_path, check=True, timeout=60)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +111,7 @@ def test_it_says_what_the_seed_varies(add_run, worst, keys, data, varies):
 @pytest.mark.parametrize(
     "options, column, names",
     [
-        ({"settings": {"dat": {"k": 3}}}, "method", ["dat (k=default)", "dat (k=3)"]),
+        ({"settings": {"dat": {"k": 3}}}, "method", ["dat", "dat (k=3)"]),
         ({"task": {"class_prompts": ["{class}"]}}, "dataset", ["pets [a]", "pets [b]"]),
         ({"data": {"max_per_group": 5}}, "dataset", ["pets [a]", "pets [b]"]),
     ],
@@ -93,7 +128,7 @@ def test_names_stay_text_in_every_format(add_run, tmp_path):
     assert pd.read_csv(tmp_path / "table.csv")["dataset"][0] == f"'{name}"
     tokens = MarkdownIt().enable("table").parse((tmp_path / "table.md").read_text())
     cells = [[(t.type, t.content) for t in token.children or []] for token in tokens]
-    assert [("text", name)] in cells
+    assert [("text", f"{name} worst")] in cells
     assert latex(name) in (tmp_path / "table.tex").read_text()
     want = r"{[}\textbackslash{}x\{\} 5\% a\_b\&\$\# \textasciitilde{}\textasciicircum{}-{}-"
     assert latex("[\\x{}\n\n5% a_b&$# ~^--") == want
@@ -116,7 +151,10 @@ def test_releases_are_not_averaged(add_run, tmp_path):
     first = add_run("first", 0.5) / "metrics.json"
     first.write_text(first.read_text().replace('"release"', '"unknown"'))
     table = collect([tmp_path / "runs"]).set_index("method")["worst_group"]
-    assert table.to_dict() == {"dat (release=0.1.0)": 0.5, f"dat (release={__version__})": 0.6}
+    assert table.to_dict() == {
+        "dat (herdings=1, release=0.1.0)": 0.5,
+        f"dat (release={__version__})": 0.6,
+    }
 
 
 def test_1_and_1_point_0_are_one_setting(add_run, tmp_path):

@@ -14,7 +14,7 @@ from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.registry import make_method
 from lightning_clip.studies.sweep import command
 from lightning_clip.studies.sweep.command import print_sweep, write_sweep
-from lightning_clip.studies.sweep.grid import sweep
+from lightning_clip.studies.sweep.grid import grid_points, sweep
 from lightning_clip.utils.errors import UserError
 
 
@@ -34,7 +34,9 @@ class Memory(Method):
 
 
 def run(data, grid, name="dat", test=True):
-    methods = [make_method(name, point) for point in SweepConfig(method=name, grid=grid).points({})]
+    methods = [
+        make_method(name, point) for point in grid_points(SweepConfig(method=name, grid=grid), {})
+    ]
     return sweep(data, name, methods, list(grid), folds=3, test=test)
 
 
@@ -197,7 +199,7 @@ def test_the_shipped_ablations_make_up_the_whole_grid(configure):
         configure(f"ablation_{part}.yaml").settings["dat"]["herdings"] == "1"
         for part in (*parts, "all")
     )
-    assert len(whole.points({})) == 7 * 3 * 5 * 3 * 3 * 2
+    assert len(grid_points(whole, {})) == 7 * 3 * 5 * 3 * 3 * 2
 
 
 def test_the_command_writes_results_and_grouped_runs(make_data, configure, encoding_gives, capsys):

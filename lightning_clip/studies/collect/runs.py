@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -16,6 +16,7 @@ import yaml
 from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
 from lightning_clip.data.locations import is_shard, is_url
+from lightning_clip.methods.registry import CATALOG, method_title
 from lightning_clip.metrics.schema import labels_used, pool_used
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
@@ -47,19 +48,27 @@ class Result:
 
 def collect(paths: Iterable[Path]) -> pd.DataFrame:
     """Only runs that differ in their seed alone are averaged."""
-    results = read_results(paths)
+    results = [result for folder in _run_folders(paths) for result in _read(folder)]
     if not results:
         raise UserError("None of these runs has labelled images, so there is nothing to collect.")
     datasets = _distinct(results, lambda r: r.dataset, lambda r: r.data)
     models = _distinct(results, lambda r: r.model, lambda r: r.weights)
+    titles = _titles([result.method for result in results])
+    places = {name: place for place, name in enumerate(CATALOG)}
     rows = []
     for cell in _split(results, lambda r: (r.data, r.weights, r.method)):
-        variants = _split(cell, lambda r: canonical(r.settings))
+        variants = _split(cell, lambda r: _canonical(r.settings))
         for variant in variants:
             first = variant[0]
-            method = first.method + _differences(first, [others[0] for others in variants])
-            names = {"dataset": datasets[first.data], "model": models[first.weights]}
-            rows.append(names | {"method": method} | _summarise(_one_per_seed(variant)))
+            settings = _differences(first, [others[0] for others in variants])
+            names = {
+                "dataset": datasets[first.data],
+                "model": models[first.weights],
+                "method": first.method + settings,
+                "title": titles[first.method] + settings,
+                "place": places.get(first.method, len(places)),  # in a paper's table
+            }
+            rows.append(names | _summarise(_one_per_seed(variant)))
     return pd.DataFrame(rows)
 
 
@@ -77,17 +86,32 @@ def _distinct(
     names: dict[str, str] = {}
     for namesakes in _split(results, name):
         firsts = [same[0] for same in _split(namesakes, identity)]
-        runs = [first.folder.name for first in firsts]
+        runs = [_run_name(first.folder) for first in firsts]
         for place, (first, run) in enumerate(zip(firsts, runs, strict=True), start=1):
             tag = run if runs.count(run) == 1 else f"{run} {place}"
             names[identity(first)] = name(first) + (f" [{tag}]" if len(firsts) > 1 else "")
     return names
 
 
+def _run_name(folder: Path) -> str:
+    """`compare` names a run CONFIG/seed-N."""
+    return folder.parent.name if re.fullmatch(r"seed-\d+", folder.name) else folder.name
+
+
+def _titles(methods: list[str]) -> dict[str, str]:
+    """Plug-ins that would share a title keep their full names."""
+    titles = {name: method_title(name) for name in methods}
+    uses = Counter(titles.values())
+    return {name: title if uses[title] == 1 else name for name, title in titles.items()}
+
+
 def _differences(result: Result, variants: list[Result]) -> str:
-    names = dict.fromkeys(name for variant in variants for name in variant.settings)
-    differing = [n for n in names if len({canonical(v.settings.get(n)) for v in variants}) > 1]
-    shown = ", ".join(f"{name}={result.settings.get(name, 'default')}" for name in differing)
+    """The settings in which this result differs from any of the variants."""
+    shown = ", ".join(
+        f"{name}={value}"
+        for name, value in result.settings.items()
+        if any(_canonical(other.settings.get(name)) != _canonical(value) for other in variants)
+    )
     return f" ({shown})" if shown else ""
 
 
@@ -119,7 +143,7 @@ def _seed_varies(results: list[Result]) -> str:
     """Judged by what differs between the runs."""
     if len(results) == 1:
         return ""
-    if len({scored_images(result.folder) for result in results}) > 1:
+    if len({_scored_images(result.folder) for result in results}) > 1:
         what = "the sample of each group" if results[0].sampled else "the split"
         return f"{what}, and so the images that are scored"
     if all(result.figures == results[0].figures for result in results):
@@ -128,12 +152,7 @@ def _seed_varies(results: list[Result]) -> str:
     return f"{draws} or the sample it is fitted on" if results[0].sampled else draws
 
 
-def read_results(paths: Iterable[Path]) -> list[Result]:
-    """From output folders of predict, or folders above them."""
-    return [result for folder in _run_folders(paths) for result in _read(folder)]
-
-
-def scored_images(folder: Path) -> frozenset[str]:
+def _scored_images(folder: Path) -> frozenset[str]:
     try:
         return frozenset(pd.read_parquet(folder / "predictions.parquet", columns=["key"])["key"])
     except (OSError, ValueError) as error:
@@ -143,7 +162,7 @@ def scored_images(folder: Path) -> frozenset[str]:
         ) from error
 
 
-def canonical(value: Any) -> str:
+def _canonical(value: Any) -> str:
     """Equal for equal JSON values, 1 and 1.0 included, and hashable."""
     return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
 
@@ -191,14 +210,16 @@ def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> I
     release = metrics.get("release", "0.1.0")  # which did not name itself
     for name, method in metrics["methods"].items():
         settings = config["settings"].get(name, {}) | {"release": release}
+        if name in ("dat", "dat_star") and release in ("0.1.0", "0.2.0"):
+            settings = {"herdings": 1} | settings  # which was not yet a setting
         if "captions" in method["uses"]:
             settings = settings | {f"blip.{key}": value for key, value in config["blip"].items()}
         yield Result(
             folder=folder,
             dataset=dataset if metrics["split"] == "test" else f"{dataset}, {metrics['split']}",
-            data=canonical([data, config["task"]]),
+            data=_canonical([data, config["task"]]),
             model=model,
-            weights=canonical([config["model"], config["trainer"]["precision"]]),
+            weights=_canonical([config["model"], config["trainer"]["precision"]]),
             method=name,
             settings=settings,
             labels=labels_used(method),

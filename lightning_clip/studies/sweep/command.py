@@ -19,7 +19,7 @@ from lightning_clip.report import tracking
 from lightning_clip.report.canvas import BLUE, GREY, RED, Numbers, new_figure, save_figure, short
 from lightning_clip.report.folder import check_output, saving
 from lightning_clip.report.text import Screen, counted, percent
-from lightning_clip.studies.sweep.grid import Sweep, sweep
+from lightning_clip.studies.sweep.grid import Sweep, grid_points, sweep
 from lightning_clip.utils.formats import save_json, save_parquet
 from lightning_clip.utils.ownership import in_folder
 
@@ -31,7 +31,7 @@ MAX_LINES = 12
 
 def run(config: Config) -> None:
     options = config.sweep
-    points = options.points(config.settings.get(options.method, {}))
+    points = grid_points(options, config.settings.get(options.method, {}))
     methods = [method_class(options.method)(**settings) for settings in points]
     refuse_leaks(methods, "test")  # val is held out in folds, so a pool may hold it
     check_output(config, FILES)

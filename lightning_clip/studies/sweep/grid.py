@@ -1,10 +1,12 @@
 """Scoring a grid of settings: chosen on val, and only reported on test."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 from logging import LogRecord
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_clip.config.studies import SweepConfig
 from lightning_clip.embedding.embedded import Encoded
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
 from lightning_clip.methods.dat import VARIANT_SETTINGS, Dat, DatStar
 from lightning_clip.methods.parts.rows import stratified_folds
+from lightning_clip.methods.registry import checked_settings
 from lightning_clip.metrics.breakdown import Groups
 from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.errors import UserError
+
+MAX_POINTS = 20_000
 
 Family = dict[int, Any]
 """Unfitted methods that one fit can serve, by their place in the grid."""
@@ -43,6 +49,35 @@ class Sweep:
         """By worst group; ties go to the better mean of groups, then to the earlier in the grid."""
         columns = [f"{self.chosen_on}_{name}" for name in ("mean_of_groups", "worst_group")]
         return np.lexsort(-self.results[columns].to_numpy().T).tolist()
+
+
+def grid_points(options: SweepConfig, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The method's checked settings at each combination, the last name varying fastest."""
+    if not options.grid:
+        raise UserError(
+            "sweep.grid is empty. List values for a setting, as in --sweep.grid.k '[5, 10]', "
+            "or start from --config ablation_all.yaml."
+        )
+    if (size := prod(map(len, options.grid.values()))) > MAX_POINTS:
+        raise UserError(
+            f"sweep.grid has {size:,} combinations; the limit is {MAX_POINTS:,}. List fewer values."
+        )
+    fixed = checked_settings(options.method, settings)
+    try:
+        axes = [_axis(options, name, settings) for name in options.grid]
+    except UserError as error:
+        raise UserError(f"In sweep.grid: {error}") from error
+    points = [fixed | dict(zip(options.grid, values, strict=True)) for values in product(*axes)]
+    if any("test" in point.get("pool", ()) for point in points):
+        raise UserError("A sweep only reports test, so pool cannot hold it. Use train or val.")
+    return points
+
+
+def _axis(options: SweepConfig, name: str, settings: Mapping[str, Any]) -> list[Any]:
+    """A setting's distinct values, in their declared type."""
+    given = [[v] if name == "pool" and isinstance(v, str) else v for v in options.grid[name]]
+    values = (checked_settings(options.method, {**settings, name: v})[name] for v in given)
+    return list({repr(value): value for value in values}.values())
 
 
 def sweep(

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 
 from lightning_clip import __version__
 from lightning_clip.config.load import Options, load_config, merge, options_of, parse_yaml
-from lightning_clip.config.run import NO_IMAGES, Config, DataConfig
+from lightning_clip.config.run import NO_IMAGES, Config
 from lightning_clip.config.task import PLACEHOLDER
 from lightning_clip.utils.errors import UserError, suggest
 
@@ -30,6 +30,7 @@ class Command:
     options: tuple[str, ...] = ()  # the config's sections and options that it takes as flags
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # for `add_argument`
     needs_data: bool = False
+    many_configs: bool = False  # --config takes several, and the function gets `configs`
     runs_clip: bool = True  # so torch and Lightning are imported at its start
 
 
@@ -125,20 +126,23 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
         for key in reversed(_keys(option)):
             value = {key: value}
         overrides = merge(overrides, value)
-    if command.options:
-        given["config"] = load_config(given["config"], overrides)
-        _check_data(given["config"].data, command)
+    if command.many_configs:
+        given["configs"] = [_config(source, overrides, command) for source in given.pop("config")]
+    elif command.options:
+        given["config"] = _config(given["config"], overrides, command)
     return name, given
 
 
-def _check_data(data: DataConfig, command: Command) -> None:
-    """Reading the data would show these too, but only after torch is imported."""
-    if command.needs_data and data.source is None:
+def _config(source: str | None, overrides: Options, command: Command) -> Config:
+    """Reading the data would find these mistakes too, but only after torch is imported."""
+    config = load_config(source, overrides)
+    if command.needs_data and config.data.source is None:
         raise UserError(NO_IMAGES)
-    if data.dataset is not None:
+    if config.data.dataset is not None:
         from lightning_clip.data.sources.known import check_name  # imports pandas
 
-        check_name(data.dataset)
+        check_name(config.data.dataset)
+    return config
 
 
 def _parser() -> _Parser:
@@ -155,7 +159,8 @@ def _parser() -> _Parser:
         for flag, settings in command.arguments.items():
             sub.add_argument(flag, **settings)
         if command.options:
-            sub.add_argument("--config", help="a YAML file, or the name of a shipped one")
+            many: dict[str, Any] = {"nargs": "+", "required": True} if command.many_configs else {}
+            sub.add_argument("--config", help="a YAML file, or the name of a shipped one", **many)
         for option, info in _options(command):
             sub.add_argument(
                 f"--{option}", default=argparse.SUPPRESS, metavar="X", help=_help(info)

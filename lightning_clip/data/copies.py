@@ -19,7 +19,7 @@ import pandas as pd
 from joblib import cpu_count
 from PIL import Image, ImageOps
 
-from lightning_clip.data.decoding import UnreadableImageError, decode
+from lightning_clip.data.decoding import MAX_ASPECT_RATIO, UnreadableImageError, decode
 from lightning_clip.data.shards.index import Address, addresses, read_image
 from lightning_clip.data.shards.write import file_key, image_member
 from lightning_clip.utils.cache import Cache
@@ -78,7 +78,8 @@ def _sketches(sources: Sequence[Source], cache_dir: Path) -> tuple[np.ndarray, n
         return None
 
     keys = np.array([s.digest if isinstance(s, Address) else file_key(s) for s in sources], object)
-    known = Cache(cache_dir, "copies", {"sketch": SKETCH.descr, "decoding": DECODING_VERSION})
+    identity = {"sketch": SKETCH.descr, "decoding": DECODING_VERSION, "aspect": MAX_ASPECT_RATIO}
+    known = Cache(cache_dir, "copies", identity)
     missing = known.missing(keys.tolist())
     new = np.flatnonzero(missing).tolist()
     with progress("Looking for copies", len(new), delay=1) as bar:
@@ -282,7 +283,8 @@ def _squashed(data: bytes, side: int, mode: str) -> tuple[Image.Image, tuple[int
 
     with suppress(Exception), Image.open(io.BytesIO(data), formats=["JPEG"]) as jpeg:
         size = min(jpeg.size), max(jpeg.size)
-        # A JPEG decodes quicker at a fraction of its size. The box leaves out the padding.
-        _, box = jpeg.draft(mode, (max(2 * side, 56),) * 2) or (None, None)
-        return ImageOps.exif_transpose(squash(jpeg, box)), size
+        if size[1] <= MAX_ASPECT_RATIO * size[0]:
+            # A JPEG decodes quicker at a fraction of its size. The box leaves out the padding.
+            _, box = jpeg.draft(mode, (max(2 * side, 56),) * 2) or (None, None)
+            return ImageOps.exif_transpose(squash(jpeg, box)), size
     return decode(data, lambda image: (squash(image), (min(image.size), max(image.size))))

@@ -34,7 +34,8 @@ CODE = re.compile(r"(class|label|category|[cn])?[-_ ]?\d+", re.IGNORECASE)  # n0
 
 def list_dataset(config: Config) -> Dataset:
     """Every row, checked. No image is read, so a split that the data does not give is `UNDRAWN`."""
-    dataset = _as_dataset(read_listing(config), config.task, config.data)
+    listing = index_listing(read_listing(config), config.task, config.data)
+    dataset = as_dataset(listing, config.task)
     if dataset.has_splits:
         _check_evaluated(dataset.table, dataset.source, config.data)
     return dataset
@@ -54,7 +55,7 @@ def listing_to_pack(config: Config) -> Listing:
     `label` and `attribute` are names, "" where blank: the task's where it lists any, and else the
     data's own. `classes` and `attributes` list them. There is no `unit` column.
     """
-    listing = _indexed(read_listing(config), config.task, config.data)
+    listing = index_listing(read_listing(config), config.task, config.data)
     table, _ = _with_splits(listing.table, listing.source, config)
     table = _sampled(table, config).drop(columns="unit")
     for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
@@ -76,22 +77,10 @@ def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) 
     if (table["split"] == "").all():
         table["split"] = "train"
     data = DataConfig(unit="group" if "group" in table else None)
-    return _as_dataset(Listing(table, "The arguments"), task, data)
+    return as_dataset(index_listing(Listing(table, "The arguments"), task, data), task)
 
 
-def _as_text(values: ArrayLike) -> pd.Series:
-    series = pd.Series(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
-    return series.mask(series.isna(), "").astype("str")
-
-
-def _as_dataset(listing: Listing, task: Task, data: DataConfig) -> Dataset:
-    listing = _indexed(listing, task, data)
-    task = _complete_task(task, listing)
-    counts = _train_counts(listing.table, task)
-    return Dataset(listing.table, task, counts, str(listing.source), listing.left_out)
-
-
-def _indexed(listing: Listing, task: Task, data: DataConfig) -> Listing:
+def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
     """All rows in the form of `Dataset.table`, with the names that their indices refer to."""
     listing = replace(listing, table=listing.table.reset_index(drop=True))
     _check_images(listing)
@@ -107,6 +96,18 @@ def _indexed(listing: Listing, task: Task, data: DataConfig) -> Listing:
     first = ["key", "label", "attribute", "split", "unit"]
     table = table[[*first, *table.columns.drop(first)]]
     return replace(listing, table=table, classes=classes, attributes=attribute_names)
+
+
+def as_dataset(indexed: Listing, task: Task) -> Dataset:
+    """The result of `index_listing`, with the task that its names complete."""
+    task = _complete_task(task, indexed)
+    counts = _train_counts(indexed.table, task)
+    return Dataset(indexed.table, task, counts, str(indexed.source), indexed.left_out)
+
+
+def _as_text(values: ArrayLike) -> pd.Series:
+    series = pd.Series(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
+    return series.mask(series.isna(), "").astype("str")
 
 
 def _check_images(listing: Listing) -> None:

@@ -136,6 +136,7 @@ def test_images_that_show_little_are_not_all_one_picture(draw, root, sets):
 
 def test_unreadable_files_are_no_copies_of_each_other(root, sets, touch):
     touch(root, "a.jpg", "b.jpg")
+    Image.new("RGB", (1002, 2)).save(root / "too thin.jpg")
     assert sets() == []
 
 

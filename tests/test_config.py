@@ -1,3 +1,5 @@
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -133,3 +135,17 @@ def test_each_dataset_that_a_config_may_name_has_a_reader():
         assert configure(f"data: {{dataset: {name}}}").data.dataset == name
     with pytest.raises(UserError, match=r"data\.dataset: got 'celebA'; expected .*'celeba'"):
         configure("data: {dataset: celebA}")
+
+
+def test_the_examples_of_the_config_page():
+    page = (Path(__file__).parents[1] / "docs/config.md").read_text("utf-8")
+    birds, pets, scans = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    for folder in ("birds", "project/birds"):
+        Path(folder).mkdir(parents=True)
+    flags = shlex.split(" ".join(re.findall(r"^\| `(--.*?)` \|", page, re.MULTILINE)))
+    assert configure(birds).settings["dat"]["k"] == "5"
+    config = configure(birds, *flags)
+    assert (config.data.root, config.methods) == (str(Path.cwd() / "birds"), ["dat", "balanced"])
+    tasks = configure(pets).task, configure(scans).task
+    prompts = [*tasks[0].class_texts(), *tasks[0].attribute_texts(), tasks[1].class_texts()[1]]
+    assert all(f'"{text}"' in page for texts in prompts for text in texts)

@@ -27,11 +27,11 @@ __all__ = ["UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    from lightning_clip.utils.importing import import_quickly
+    from lightning_clip.utils.importing import import_large
 
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_quickly(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_large(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -8,14 +8,13 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from importlib import import_module
 from typing import NoReturn
 
 from lightning_clip.cli.arguments import COMMANDS, parse
 from lightning_clip.embedding.launchers import launched_place
 from lightning_clip.utils.console import log, passing_interrupts, quiet_libraries, quiet_lightning
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.importing import import_quickly, keep_imports
+from lightning_clip.utils.importing import import_large, keep_imports
 
 DEBUG = "LIGHTNING_CLIP_DEBUG"
 OUT_OF_MEMORY = re.compile("out of memory|not enough memory|can't allocate memory")
@@ -51,9 +50,10 @@ def _set_up_terminal() -> None:
 
 
 def _import_command(command: str) -> Callable[..., None]:
-    load = import_quickly if COMMANDS[command].runs_clip else import_module
+    if COMMANDS[command].runs_clip:
+        import_large("lightning")
     home, _, function = COMMANDS[command].runs.partition(":")
-    module = load(f"lightning_clip.{home}")
+    module = import_large(f"lightning_clip.{home}")
     keep_imports()
     return getattr(module, function)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_clip.config.run import ModelConfig
 from lightning_clip.models.fast import Swaps
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.importing import import_quickly
+from lightning_clip.utils.importing import import_large
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def load_backbone(
 
         backbone = TransformersBackbone(config.name.removeprefix("transformers:"), cache_dir)
     else:
-        module = import_quickly(f"{__package__}.from_open_clip")
+        module = import_large(f"{__package__}.from_open_clip")
         backbone = module.OpenClipBackbone(config, cache_dir, fitted_on)
     backbone.arguments = config, cache_dir, fitted_on
     return backbone

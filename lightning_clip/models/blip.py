@@ -14,8 +14,6 @@ from huggingface_hub import snapshot_download
 from PIL.Image import Image
 from tokenizers import Tokenizer
 from torch import Tensor
-from torchvision.transforms.v2 import InterpolationMode
-from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.load import load_config
@@ -203,7 +201,10 @@ class BlipCompleter(BlipCaptioner):
 
 def squash(image: Image, size: int) -> Tensor:
     """BLIP sees the whole picture, stretched to a square."""
-    return resize(pil_to_tensor(image), [size, size], InterpolationMode.BICUBIC, antialias=True)
+    from torchvision.transforms import v2  # slow to import, and only BLIP needs it
+
+    pixels = v2.functional.pil_to_tensor(image)
+    return v2.functional.resize(pixels, [size, size], v2.InterpolationMode.BICUBIC, antialias=True)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from filelock import FileLock
 from lightning_clip.utils.console import log, quiet_libraries
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import replacing
-from lightning_clip.utils.importing import import_quickly, keep_imports
+from lightning_clip.utils.importing import import_large, keep_imports
 
 SECONDS_TO_SAVE = 3
 CALLERS_LOCK = "caller.lock"
@@ -67,7 +67,7 @@ def _main(folder: str, log_level: str, *torch_modules: str) -> None:
     fault: Exception | None = None
     try:
         for module in torch_modules:
-            import_quickly(module)
+            import_large(module)
         keep_imports()
         pickle.loads(Path(folder, "work").read_bytes())()
     except (UserError, OSError, MemoryError) as error:

@@ -19,10 +19,10 @@ from lightning_clip.embedding.embedded import Encoded
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import Prompts, Queries
 from lightning_clip.methods.registry import check_methods, make_method, method_name
+from lightning_clip.methods.running import checked_scores, fit_method, seeded
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.classify import as_table, classify_images, encode_images
-from lightning_clip.serving.module import checked_scores
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest
 
@@ -37,8 +37,13 @@ Rows = Tensor | np.ndarray
 
 @as_guest()
 def predict(config: str | Path | None = None, **options: Any) -> pipeline.Results | None:
-    """Run the main job and save its results. Under torchrun or srun, only rank 0 gets them."""
-    return pipeline.predict(load_config(config, options))
+    """Run the main job and save its results. Under torchrun or srun, only rank 0 gets them.
+
+    If a method fails, the others' results are saved, and then `UserError` is raised.
+    """
+    if results := pipeline.predict(load_config(config, options)):
+        results.raise_failures()
+    return results
 
 
 @as_guest()
@@ -74,20 +79,20 @@ def fit(
     """
     settings = load_config(config, options | {"methods": [method]})
     check_methods(settings)
-    fitted = make_method(method, settings.settings.get(method, {}))
-    if "captions" in fitted.uses:
+    unfitted = make_method(method, settings.settings.get(method, {}))
+    if "captions" in unfitted.uses:
         raise UserError(f"{method} captions images, so it cannot fit on embeddings. Use predict.")
     backbone = load_backbone(settings.model, settings.cache_dir)
     width = TextEmbedder(backbone, settings.cache_dir)(["a photo"]).shape[1]
     rows = _as_rows(embeddings, width)
     columns = {"label": labels, "attribute": attributes, "split": splits, "unit": units}
     dataset = dataset_of(len(rows), columns, settings.task)
-    fitted.check(dataset.task)
+    unfitted.check(dataset.task)
     prompts = Prompts(dataset.task, TextEmbedder(backbone, settings.cache_dir, task=dataset.task))
     left_out = torch.empty(len(rows), 0)  # so that the pool's are the only copy of the embeddings
     data = Encoded(dataset.table, left_out, prompts, dataset.train_counts, seed=settings.seed)
-    pooled = _unit_rows(rows, data.rows(fitted.pool))
-    fitted.fit(prompts, replace(data.pool(fitted), embeddings=pooled))
+    pooled = _unit_rows(rows, data.rows(unfitted.pool))
+    fitted = fit_method(unfitted, prompts, replace(data.pool(unfitted), embeddings=pooled))
     resolved = settings.model_copy(update={"task": dataset.task})
     return Classifier(fitted, resolved, backbone.identity, width)
 
@@ -101,9 +106,9 @@ def classify_embeddings(classifier: Classifier | str | Path, embeddings: ArrayLi
         raise UserError(f"{name} needs the {min(needs)} as well as embeddings. Use another method.")
     rows = _as_rows(embeddings, classifier.width)
     scores = torch.empty(0, len(classifier.classes))
-    with torch.no_grad():
+    with seeded(classifier.method, classifier.config.seed), torch.no_grad():
         for start, batch in _unit_batches(rows):
-            part = checked_scores(classifier.method, Queries(batch))
+            part = checked_scores(classifier.method, Queries(batch), len(classifier.classes))
             if start == 0:  # some methods score in float64
                 scores = part.new_empty(len(rows), part.shape[1])
             scores[start : start + len(part)] = part

@@ -4,77 +4,141 @@ folder, table or official dataset -> shards -> frozen CLIP and BLIP, on every de
 cache and prompts -> method.fit(train, val) -> method.score(test) -> accuracies -> files and W&B
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from lightning_clip.config.run import Config
+from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.locations import public
 from lightning_clip.embedding.embedded import Encoded, Run
 from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.embedding.passes import single_device_trainer
-from lightning_clip.embedding.prepare import in_shards, list_images, refuse_leaks
+from lightning_clip.embedding.prepare import in_shards, list_images
 from lightning_clip.embedding.texts import check_prompts
 from lightning_clip.methods.base import Method
-from lightning_clip.methods.registry import check_methods, make_method
+from lightning_clip.methods.lineup import Lineup, joined_failures
+from lightning_clip.methods.registry import check_methods
+from lightning_clip.methods.running import seeded
 from lightning_clip.metrics.audit import check_audit
 from lightning_clip.metrics.evaluate import evaluate
-from lightning_clip.models.backbone import load_backbone
+from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.report import tracking
 from lightning_clip.report.folder import check_output, saving
 from lightning_clip.report.results import log_run, run_files, write_config, write_results
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import score
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError
 
 
 @dataclass(frozen=True)
 class Results:
     run: Run
     metrics: dict[str, Any]  # the content of metrics.json
-    classifiers: dict[str, Classifier]
+    classifiers: dict[str, Classifier]  # those that were saved
+    failures: dict[str, UserError]  # of methods that have no scores, or no classifier
+
+    def raise_failures(self) -> None:
+        if self.failures:
+            ending = f"The other results are saved in {self.run.config.output_dir}."
+            raise joined_failures(self.failures, ending)
 
 
-def predict(config: Config) -> Results | None:
-    """Score the config's methods and save the results. Ranks other than 0 get None."""
-    split = config.data.evaluate
-    methods = {name: make_method(name, config.settings.get(name, {})) for name in config.methods}
-    refuse_leaks(methods.values(), split)
-    parts = run_files(methods)
-    check_output(config, parts)
-    tracking.check(config)
+def predict(config: Config, backbone: Backbone | None = None) -> Results | None:
+    """Score the config's methods and save the results. Ranks other than 0 get None.
 
-    data = encode(config, list(methods.values()), [split])
+    A `backbone` is the config's model, if the caller has it loaded.
+    """
+    lineup = _checked_lineup(config)
+    data = encode(config, lineup.named, [config.data.evaluate], lineup.pools(), backbone)
     if data is None:
         return None
 
-    trainer = single_device_trainer(config.trainer)
-    scores = {}
-    for name, method in methods.items():
-        method.fit(data.prompts, data.pool(method))
-        scores[name] = score(method, data.batches(method, split), trainer)
-
-    run = Run(_resolved(config, data, methods), data, methods, scores)
+    fitted, scores = _fit_and_score(lineup, data, config)
+    run = Run(_resolved(config, data, lineup.methods), data, fitted, scores)
+    classifiers = _savable_classifiers(lineup, run)
     metrics = evaluate(run)
-    classifiers = {name: Classifier.of(run, name) for name in methods}
-    with saving(run.config, parts, data) as (placed, staged):
+    if lineup.failures:
+        metrics["failures"] = {name: str(error) for name, error in lineup.failures.items()}
+
+    with saving(run.config, run_files(classifiers), data) as (placed, staged):
         run = replace(run, config=placed)
         write_config(placed, staged)
         write_results(run, metrics, staged)
         for name, classifier in classifiers.items():
             classifier.save(staged / "classifiers" / name)
     log_run(run, metrics)
-    return Results(run, metrics, classifiers)
+    return Results(run, metrics, classifiers, lineup.failures)
 
 
-def encode(config: Config, methods: Sequence[Method], splits: Sequence[str]) -> Encoded | None:
-    """Encode `splits` and the methods' pools, on every device. Ranks other than 0 get None."""
+def encode(
+    config: Config,
+    methods: Sequence[Method],
+    splits: Sequence[str],
+    more_pools: Iterable[str] = (),
+    backbone: Backbone | None = None,
+) -> Encoded | None:
+    """Encode the scored `splits` and the pools, on every device. Ranks other than 0 get None."""
+    listed, backbone = _checked_inputs(config, methods, backbone)
+    dataset = in_shards(listed, config, methods, [*splits, *more_pools])
+    return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))
+
+
+def check(config: Config, backbone: Backbone) -> Dataset:
+    """Refuse all that `predict` would before it reads an image, and return the data's rows."""
+    return _checked_inputs(config, _checked_lineup(config).named, backbone)[0]
+
+
+def _checked_lineup(config: Config) -> Lineup:
+    lineup = Lineup(config)
+    check_output(config, run_files(lineup.methods))
+    tracking.check(config)
+    return lineup
+
+
+def _checked_inputs(
+    config: Config, methods: Sequence[Method], backbone: Backbone | None
+) -> tuple[Dataset, Backbone]:
+    """The quickest checks first."""
     check_methods(config)
     listed = list_images(config, methods)
     check_audit(config, listed.table)
-    backbone = load_backbone(config.model, config.cache_dir)  # before the images, which take long
+    backbone = backbone or load_backbone(config.model, config.cache_dir)
     check_prompts(listed.task, backbone)
-    dataset = in_shards(listed, config, methods, splits)
-    return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))
+    return listed, backbone
+
+
+def _fit_and_score(
+    lineup: Lineup, data: Encoded, config: Config
+) -> tuple[dict[str, Method], dict[str, Tensor]]:
+    """The methods that get through both, and their scores."""
+    trainer = single_device_trainer(config.trainer)
+    fitted, scores = {}, {}
+    for name, unfitted in list(lineup.methods.items()):
+        with lineup.attempt(name):
+            method = lineup.fit(name, data.prompts, data.pool(unfitted))
+            batches = data.batches(method, config.data.evaluate)
+            with seeded(method, config.seed):
+                scores[name] = score(method, batches, trainer, len(data.task.classes))
+            fitted[name] = method
+    if lineup.left_out:
+        log.warning(lineup.about_left_out())
+    if not scores:
+        raise joined_failures(lineup.failures)
+    return fitted, scores
+
+
+def _savable_classifiers(lineup: Lineup, run: Run) -> dict[str, Classifier]:
+    classifiers = {}
+    for name in run.methods:
+        with lineup.attempt(name):
+            classifier = Classifier.of(run, name)
+            classifier.check_saving()
+            classifiers[name] = classifier
+    return classifiers
 
 
 def _captioned_splits(methods: Sequence[Method], scored: Sequence[str]) -> set[str]:
@@ -84,11 +148,12 @@ def _captioned_splits(methods: Sequence[Method], scored: Sequence[str]) -> set[s
 
 
 def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Config:
-    """The config with the task, settings and precision that ran, less the secrets in URLs."""
+    """The config as it ran, with all that was left open filled in, less the secrets in URLs."""
     urls = config.data.model_dump(include={"root", "metadata", "url"}, exclude_none=True)
     changes = {
         "data": config.data.model_copy(update={name: public(url) for name, url in urls.items()}),
         "task": data.task,
+        "methods": list(methods),
         "settings": config.settings | {name: method.settings() for name, method in methods.items()},
         "trainer": config.trainer.model_copy(update={"precision": data.precision}),
     }

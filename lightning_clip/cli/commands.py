@@ -19,6 +19,7 @@ def run_predict(config: Config) -> None:
 
     if (results := predict(config)) is not None:
         print_results(results.run, results.metrics)
+        results.raise_failures()
 
 
 def run_pack(config: Config, output: Path) -> None:
@@ -39,7 +40,8 @@ def run_pack(config: Config, output: Path) -> None:
 def run_download(config: Config) -> None:
     from lightning_clip.data.load import list_dataset
     from lightning_clip.embedding import captions
-    from lightning_clip.methods.registry import check_methods, method_class
+    from lightning_clip.methods.lineup import Lineup
+    from lightning_clip.methods.registry import check_methods
     from lightning_clip.models.backbone import load_backbone
 
     check_methods(config)
@@ -48,7 +50,7 @@ def run_download(config: Config) -> None:
             print(f"Data: {len(list_dataset(config).table):,} images")
     load_backbone(config.model, config.cache_dir).tokenize("a")  # which fetches the tokenizer
     print(f"Weights and tokenizer: {config.model.name}")
-    if any("captions" in method_class(name).uses for name in config.methods):
+    if any("captions" in method.uses for method in Lineup(config).named):
         captions.download(config)
         print(f"Captioner: {config.blip.model}")
     if "coverage" in config.model_fields_set and (name := config.coverage.language_model):

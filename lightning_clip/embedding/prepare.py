@@ -13,10 +13,8 @@ from lightning_clip.data.load import list_dataset, split_dataset
 from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.splits import join_units
 from lightning_clip.methods.base import Method
-from lightning_clip.methods.registry import method_name
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import source_lock
-from lightning_clip.utils.errors import UserError
 
 
 def list_images(config: Config, methods: Sequence[Method]) -> Dataset:
@@ -43,16 +41,6 @@ def in_shards(
         _check_pools(dataset.table, methods)
         table = with_addresses(dataset.table.reset_index(drop=True), source, config.cache_dir)
     return replace(dataset, table=table)
-
-
-def refuse_leaks(methods: Iterable[Method], evaluated: str) -> None:
-    for method in methods:
-        if evaluated in method.pool and method.uses & {"class", "attribute"}:
-            name = method_name(method)
-            raise UserError(
-                f"{name} would fit on the labels of {evaluated}, the split that is scored. "
-                f"Take {evaluated} out of settings.{name}.pool."
-            )
 
 
 def _check_pools(table: pd.DataFrame, methods: Sequence[Method]) -> None:

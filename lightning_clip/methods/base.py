@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import torch
-from pydantic import Field
-from torch import Tensor
+from pydantic import ConfigDict, Field
+from pydantic_core import to_jsonable_python
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from lightning_clip.config.section import Split
@@ -144,10 +145,12 @@ class Stored(Generic[T]):
 class Method(ABC):
     """A dataclass whose fields are its settings.
 
-    The attributes that `fit` sets are the classifier, and are saved: tensors, JSON values or other
-    methods. Those that start with an underscore are derived, and must be rebuilt on demand.
-    A built-in method declares each saved attribute as `Stored`.
+    The attributes that `fit` sets are the classifier, and are saved. Those that start with an
+    underscore are not, so they must be rebuilt on demand. A built-in method declares each saved
+    attribute as `Stored`.
     """
+
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)  # as in `net: nn.Module | None`
 
     uses: ClassVar[frozenset[Input]] = frozenset()
     """All that the method may see besides embeddings and prompts. The rest is withheld."""
@@ -200,7 +203,9 @@ class Method(ABC):
         return None
 
     def settings(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        """The fields that a config could hold. One that holds a tensor or a network is state."""
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.init}  # type: ignore[arg-type]
+        return {name: value for name, value in values.items() if _is_setting(value)}
 
     def state(self) -> dict[str, Any]:
         """What `fit` set, by the names under which it is saved."""
@@ -212,10 +217,39 @@ class Method(ABC):
         }
 
     def to(self, device: torch.device) -> Self:
-        """A copy that scores on `device`. What was derived is dropped, to be rebuilt there."""
+        """A copy that scores on `device`. Cached properties are dropped, to be rebuilt there."""
         moved = copy.copy(self)
-        moved.__dict__ = self.settings() | {
-            name: value.to(device) if isinstance(value, Tensor | Method) else value
-            for name, value in self.state().items()
+        moved.__dict__ = {
+            name: _moved(value, device)
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
         }
         return moved
+
+
+def _is_setting(value: object) -> bool:
+    try:
+        to_jsonable_python(value)
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor | Method):
+        return value.to(device)
+    if isinstance(value, nn.Module):  # whose own `to` works in place
+        is_there = all(
+            tensor.device == device for tensor in (*value.parameters(), *value.buffers())
+        )
+        return (value if is_there else copy.deepcopy(value).to(device)).eval()
+    if isinstance(value, torch.device):
+        return device
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, device) for item in value)
+    if isinstance(value, dict):
+        moved = copy.copy(value)
+        for key, item in value.items():
+            moved[key] = _moved(item, device)
+        return moved
+    return value

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lightning_clip.config.run import Config
 
 PACKAGE = "lightning_clip.methods"
+ALL = "all"  # in `methods`, it stands for the whole catalog
 
 
 class BuiltIn(NamedTuple):
@@ -54,10 +55,14 @@ def method_class(name: str) -> Any:
         raise UserError(f"There is no method {name!r}. {suggest(name, CATALOG)}")
     try:
         found = resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise UserError(f"Cannot import the method {name!r}: {error}. Check PYTHONPATH.") from error
     if not (isinstance(found, type) and is_dataclass(found) and hasattr(found, "uses")):
         raise UserError(f"The method {name!r} must be a @dataclass that subclasses Method.")
+    if hasattr(found, "state_dict") and hasattr(found, "named_modules"):
+        raise UserError(f"The method {name!r} cannot be an nn.Module. Keep one in an attribute.")
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        raise UserError(f"The method {name!r} must define {' and '.join(missing)}.")
     return found
 
 
@@ -68,34 +73,40 @@ def method_name(method: object) -> str:
     return names.get(f"{module}:{class_name}", f"{module}.{class_name}")
 
 
+def is_built_in(method: object) -> bool:
+    return type(method).__module__.startswith(f"{PACKAGE}.")
+
+
 def method_title(name: str) -> str:
     """How a paper's table calls the method. For a plug-in, that is its class's name."""
     return CATALOG[name].title if name in CATALOG else name.rpartition(".")[2]
 
 
-def checked_settings(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """All settings of a method: the given ones in their declared types, and the defaults."""
-    schema = method_class(name)
-    known = [field.name for field in fields(schema)]
+def make_method(name: str, settings: Mapping[str, Any]) -> Any:
+    """An unfitted `Method`, with the given settings in their declared types."""
+    kind = method_class(name)
+    defaults = {field.name: field.default for field in fields(kind) if field.init}
     for key in settings:
-        if key not in known:
-            hint = suggest(key, known) if known else "It takes none."
+        if key not in defaults:
+            hint = suggest(key, defaults) if defaults else "It takes none."
             raise UserError(f"settings.{name} has no setting {key!r}. {hint}")
+    # A default of None is saved like any setting, even where the field's type does not allow it.
+    given = {key: value for key, value in settings.items() if not (value is defaults[key] is None)}
     try:
-        checked: Any = TypeAdapter(schema).validate_python(dict(settings))
+        return TypeAdapter(kind).validate_python(given)
     except ValidationError as error:
         first = error.errors()[0]
         option = ".".join(["settings", name, *map(str, first["loc"][:1])])
         raise UserError(f"{option}: {first['msg']}, got {first['input']!r}.") from error
-    return {key: getattr(checked, key) for key in known}
 
 
-def make_method(name: str, settings: Mapping[str, Any]) -> Any:
-    """An unfitted `Method`."""
-    return method_class(name)(**checked_settings(name, settings))
+def checked_settings(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """All settings of a method: the given ones, and the defaults."""
+    return make_method(name, settings).settings()
 
 
 def check_methods(config: "Config") -> None:
     """Refuse a mistake in any method's name or settings, whether or not the job runs it."""
-    for name in dict.fromkeys([*config.methods, *config.settings]):
-        checked_settings(name, config.settings.get(name, {}))
+    named = [name for name in config.methods if name != ALL]
+    for name in dict.fromkeys([*named, *config.settings]):
+        make_method(name, config.settings.get(name, {}))

@@ -10,21 +10,26 @@ import safetensors.torch
 import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
+from torch.nn.functional import normalize
 
 from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.embedded import Run
 from lightning_clip.methods.base import Method, Queries
+from lightning_clip.methods.parts.rows import generator
+from lightning_clip.methods.registry import is_built_in, method_name
+from lightning_clip.methods.running import MethodError, blamed, score_method
 from lightning_clip.methods.storage import put_together, take_apart
 from lightning_clip.utils.digests import digest, digest_content
-from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.errors import UserError, some
 from lightning_clip.utils.files import check_writable, replacing, would_be_lost
-from lightning_clip.utils.guest import plain_float32
+from lightning_clip.utils.guest import as_guest
 from lightning_clip.utils.versions import CLASSIFIER_VERSION
 
 DESCRIPTION, TENSORS = "classifier.json", "tensors.safetensors"
 AS_SAVED = "lightning_clip.description"  # the tensors' own copy, against which edits show
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, SafetensorError)
+PROBE_ROWS = 16
 
 Description = dict[str, Any]
 
@@ -32,7 +37,7 @@ Description = dict[str, Any]
 @dataclass(frozen=True)
 class Classifier:
     method: Method
-    config: Config  # only task, model, blip and trainer.precision matter
+    config: Config  # only task, model, blip, seed and trainer.precision matter
     backbone: dict[str, object]  # its `identity`: the weights' hash, architecture and preprocessing
     width: int  # of an embedding
 
@@ -59,13 +64,40 @@ class Classifier:
                     "that one."
                 )
 
+    def check_saving(self) -> None:
+        """A plug-in can be saved if a copy made from what is saved gives the same scores."""
+        if is_built_in(self.method):
+            return
+        with blamed(self.method, "saving"):
+            description, tensors = take_apart(self.method)
+            text, data = json.dumps(description), safetensors.torch.save(tensors)
+            restored = put_together(json.loads(text), safetensors.torch.load(data))
+        wanted = self._probe_scores(self.method)
+        try:
+            if torch.allclose(self._probe_scores(restored), wanted, atol=1e-5):
+                return
+            fault = "gives other scores"
+        except UserError as error:
+            fault = str(error).removeprefix(f"{method_name(restored)} ").rstrip(".")
+        private = [name for name in vars(self.method) if name.startswith("_")]
+        unsaved = [*description.get("left_out", []), *(f"{n} (it starts with _)" for n in private)]
+        lacking = f", which lacks {some(unsaved)}," if unsaved else ""
+        raise MethodError(
+            f"{method_name(restored)} cannot be saved: its saved copy{lacking} {fault}. "
+            "Keep what score needs as tensors, arrays, networks or plain values."
+        )
+
+    @as_guest()
     def save(self, folder: str | Path) -> None:
         """Of the files in `folder`, it replaces only those of a classifier, and if unedited."""
         _check_replaceable(Path(folder))
+        self.check_saving()
         method, tensors = take_apart(self.method)
         kept: Any = {"task": True, "model": True, "trainer": {"precision"}}
         if "test captions" in self.method.uses:
             kept["blip"] = True
+        if not is_built_in(self.method):  # its `score` may draw numbers
+            kept["seed"] = True
         description = {
             "version": CLASSIFIER_VERSION,
             "method": method,
@@ -83,7 +115,7 @@ class Classifier:
             tensors_file.write_bytes(data)
 
     @classmethod
-    @plain_float32()
+    @as_guest()
     def load(cls, folder: str | Path) -> Self:
         if not Path(folder, DESCRIPTION).is_file():
             raise UserError(f"{folder} has no {DESCRIPTION}. Pass OUTPUT_DIR/classifiers/METHOD.")
@@ -109,16 +141,23 @@ class Classifier:
                 f"Undo any edit to {DESCRIPTION}, or copy it again."
             ) from error
 
-    def _check_class_count(self, folder: Path) -> None:
-        """The tensors of 0.1.0 and 0.2.0 hold no description, so score a row to compare them."""
-        row, uses = torch.eye(1, self.width, dtype=torch.float32), self.method.uses
-        captions = row[:, None].expand(-1, len(self.config.blip.preambles), -1)
-        queries = Queries(
-            row,
-            attributes=torch.tensor([0]) if "test attribute" in uses else None,
+    def _probe(self) -> Queries:
+        """Made-up queries, with all that the method uses."""
+        rows = normalize(torch.randn(PROBE_ROWS, self.width, generator=generator(0)), dim=1)
+        captions = rows[:, None].repeat(1, len(self.config.blip.preambles), 1)
+        uses = self.method.uses
+        return Queries(
+            rows,
+            attributes=torch.zeros(PROBE_ROWS).long() if "test attribute" in uses else None,
             captions=captions if "test captions" in uses else None,
         )
-        if (fitted := self.method.score(queries).shape[1]) != len(self.classes):
+
+    def _probe_scores(self, method: Method) -> torch.Tensor:
+        return score_method(method, self._probe(), len(self.classes), self.config.seed).double()
+
+    def _check_class_count(self, folder: Path) -> None:
+        """The tensors of 0.1.0 and 0.2.0 hold no description, so scores tell their classes."""
+        if (fitted := self.method.score(self._probe()).shape[1]) != len(self.classes):
             raise _edited(folder, f"lists {len(self.classes)} classes, and {fitted} were fitted")
 
 

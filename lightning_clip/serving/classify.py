@@ -22,6 +22,7 @@ from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.embedding.passes import single_device_trainer
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.registry import method_name
+from lightning_clip.methods.running import seeded
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import score
@@ -55,7 +56,9 @@ def classify_images(
     data = encode_images(config, images, classifier)
     if data is None:
         return None
-    scores = score(method, data.batches(method, SPLIT), single_device_trainer(config.trainer))
+    trainer = single_device_trainer(config.trainer)
+    with seeded(method, classifier.config.seed):
+        scores = score(method, data.batches(method, SPLIT), trainer, len(classifier.classes))
     return pd.concat([data.table["key"], as_table(scores, classifier.classes)], axis=1)
 
 

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 CONFIG_VERSION = 1
 PACK_VERSION = 1  # the shards of `pack`
 CLASSIFIER_VERSION = 1  # classifier.json
-METHOD_STATE_VERSION = 2  # the fitted method within it
+METHOD_STATE_VERSION = 3  # the fitted method within it
 METRICS_VERSION = 1  # metrics.json
 PREDICTIONS_VERSION = 1  # predictions.parquet
 CLASSIFIED_VERSION = 1  # the table of `classify`

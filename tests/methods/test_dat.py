@@ -279,4 +279,4 @@ def test_a_classifier_of_release_0_2_0_scores_as_it_did(make_world, name):
 def test_a_classifier_of_a_later_format_is_refused(world):
     description, tensors = take_apart(world.fit("zero_shot"))
     with pytest.raises(UserError, match="Upgrade"):
-        put_together(description | {"version": 3}, tensors)
+        put_together(description | {"version": 99}, tensors)

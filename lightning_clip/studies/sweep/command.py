@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from lightning_clip import pipeline
 from lightning_clip.config.run import Config
-from lightning_clip.embedding.prepare import refuse_leaks
+from lightning_clip.methods.lineup import refuse_leaks
 from lightning_clip.methods.registry import method_class
 from lightning_clip.metrics.schema import SUMMARY, number
 from lightning_clip.report import tracking

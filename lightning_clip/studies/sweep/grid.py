@@ -20,6 +20,7 @@ from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
 from lightning_clip.methods.dat import VARIANT_SETTINGS, Dat, DatStar
 from lightning_clip.methods.parts.rows import stratified_folds
 from lightning_clip.methods.registry import checked_settings
+from lightning_clip.methods.running import fit_method, score_method
 from lightning_clip.metrics.breakdown import Groups
 from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.errors import UserError
@@ -155,7 +156,7 @@ def _passes(
                     f"{' and '.join(method.pool)} is empty. Add images or units, or another split."
                 )
             fields = {name: v[part] for name, v in vars(queries).items() if v is not None}
-            yield split, part, pool if apart.all() else pool[apart], Queries(**fields)
+            yield split, part, pool[apart], Queries(**fields)
 
 
 def _folds(data: Encoded, rows: Tensor, count: int) -> Tensor:
@@ -195,7 +196,8 @@ def family_scores(
         yield from _dat_scores(family, prompts, pool, queries.embeddings)
     else:
         for index, method in family.items():
-            yield index, replace(method).fit(prompts, pool).score(queries)
+            fitted = fit_method(method, prompts, pool)
+            yield index, score_method(fitted, queries, len(prompts.task.classes), pool.seed)
 
 
 def any_of(family: Family) -> Any:

@@ -1,4 +1,4 @@
-"""Which images the report shows: confident mistakes, and what each method fixed or broke."""
+"""The report's thumbnails: confident mistakes, and what each method fixed or broke."""
 
 import time
 from base64 import b64encode
@@ -23,11 +23,8 @@ REFERENCES = 2
 SAME_IMAGE = 0.9999
 """The cosine above which a method's reference is a given image of its pool."""
 
-
-SIDE = 160
-REFERENCE_SIDE = 64
-SECONDS = 1.5
-BYTES = 2_500_000
+SIDE, REFERENCE_SIDE = 160, 64  # of thumbnails, in pixels
+SECONDS, BYTES = 1.5, 2_500_000  # the most that all thumbnails together may take
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The commands that look beyond one run's scores. Each folder starts at its command.py."""
+"""The commands that look beyond one run's scores. In a folder, start at its command.py."""

@@ -23,7 +23,6 @@ from lightning_clip.report.canvas import (
 
 MAX_CLASSES = 6
 WORDS_SHOWN = 10
-
 MAX_ROWS = 16
 MAX_MATRIX_ROWS = 8
 PROMPT_MARKERS = {"class": "*", "attribute": "s", "group": "^"}

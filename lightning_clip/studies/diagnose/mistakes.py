@@ -13,8 +13,11 @@ from lightning_clip.config.studies import DiagnoseConfig
 from lightning_clip.embedding.embedded import Encoded
 from lightning_clip.methods.base import UNKNOWN, Pool
 from lightning_clip.metrics.breakdown import auroc
-from lightning_clip.studies.diagnose.subject import Finding, Subject, joined, listed
+from lightning_clip.studies.diagnose.subject import Finding, Subject
 from lightning_clip.utils.errors import UserError
+
+WORDS_TITLE = "Words that go with the errors"
+RIVALRY_TITLE = "The worst group against its rival"
 
 BUILT_IN = Path(__file__).with_name("words.txt")
 MAX_WORDS = 5000
@@ -22,9 +25,6 @@ MIN_SIDE = 3  # errors, and images without one, that a class needs
 FALSE_ALARMS = 0.05  # the chance that any word of any class is called clear by luck
 CLASSES_NAMED = 3
 CHUNK = 256  # words whose cosines are held at a time
-WORDS_TITLE = "Words that go with the errors"
-
-RIVALRY_TITLE = "The worst group against its rival"
 
 
 def candidate_words(config: DiagnoseConfig) -> list[str]:
@@ -141,17 +141,27 @@ def _clear_words(entry: dict[str, Any]) -> list[str]:
 def _words_sentence(numbers: dict[str, Any]) -> str:
     clear = [entry for entry in numbers["classes"] if entry["clear"]]
     sentences = [
-        f"The errors on {entry['class']} go with {listed(_clear_words(entry))}: accuracy is "
+        f"The errors on {entry['class']} go with {_quoted(_clear_words(entry))}: accuracy is "
         f"{entry['accuracy_nearest_fifth']:.0%} on the fifth of its images nearest to "
-        f"{listed(_clear_words(entry)[:1])}, and {entry['accuracy_rest']:.0%} on the rest."
+        f"{_quoted(_clear_words(entry)[:1])}, and {entry['accuracy_rest']:.0%} on the rest."
         for entry in clear[:CLASSES_NAMED]
     ]
     if len(clear) > CLASSES_NAMED:
         sentences.append(f"In all, {len(clear):,} classes have such a word.")
     if (together := numbers["together"]) and together["clear"]:
-        sentences.append(f"Over all classes, the errors go with {listed(_clear_words(together))}.")
+        sentences.append(f"Over all classes, the errors go with {_quoted(_clear_words(together))}.")
     nothing = "No word separates errors better than chance could: try others, or label more images."
-    return f"{' '.join(sentences) or nothing} Measured on {joined(numbers['splits'])}."
+    return f"{' '.join(sentences) or nothing} Measured on {_joined(numbers['splits'])}."
+
+
+def _joined(words: list[str]) -> str:
+    """As in a sentence."""
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _quoted(words: list[str]) -> str:
+    return _joined([f"“{word}”" for word in words])
 
 
 def rivalry(subject: Subject) -> Finding:

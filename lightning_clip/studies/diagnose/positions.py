@@ -13,8 +13,7 @@ POINTS = 4000  # in one scatter plot, shared equally among the groups
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 MEDIAN = QUANTILES.index(0.5)
 SEPARATES = 0.25  # of the variance in the plane: two equal clouds 1.15 deviations apart
-
-SHRINKAGE = 0.1
+SHRINKAGE = 0.1  # the share of a group's mean variance that is added in every direction
 MIN_RIDGE = 1e-12  # a group of identical images has no spread at all
 BLOCK = 8192  # rows held in float64 at a time
 

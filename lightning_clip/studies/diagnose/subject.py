@@ -1,4 +1,4 @@
-"""What `diagnose` looks at: the groups of the evaluated split, and images to compare them with."""
+"""What the analyses of `diagnose` share: the groups they study, and the form of a finding."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -114,6 +114,8 @@ class Subject:
 
 @dataclass(frozen=True)
 class Finding:
+    """What one analysis of a `Subject` found."""
+
     name: str  # of its files, and of the function that draws it
     title: str
     sentence: str  # how to read the figure, computed from the data
@@ -122,13 +124,3 @@ class Finding:
     @classmethod
     def not_drawn(cls, name: str, title: str, reason: str) -> Self:
         return cls(name, title, f"Not drawn: {reason}.", {})
-
-
-def joined(words: list[str]) -> str:
-    """As in a sentence."""
-    *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def listed(words: list[str]) -> str:
-    return joined([f"“{word}”" for word in words])

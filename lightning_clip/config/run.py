@@ -13,6 +13,7 @@ from lightning_clip.config.studies import CoverageConfig, DiagnoseConfig, SweepC
 from lightning_clip.config.task import Task
 from lightning_clip.utils.versions import CONFIG_VERSION
 
+ROLES = ("label", "attribute", "split")
 NO_IMAGES = "No images were given. Set data.root to a folder or to shards."
 Precision = Literal["32-true", "bf16-true", "16-true"]
 
@@ -53,6 +54,11 @@ class DataConfig(Section):
     def source(self) -> str | None:
         """What names the data."""
         return self.root or self.dataset or self.metadata
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The column for each of `ROLES`."""
+        return {role: getattr(self, f"{role}_column") for role in ROLES}
 
 
 class ModelConfig(Section):

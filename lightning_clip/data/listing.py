@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_clip.config.run import DataConfig
+from lightning_clip.config.run import ROLES, DataConfig
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS
 from lightning_clip.data.tables import find_column, need_column
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 
-ROLES = ("label", "attribute", "split")
 RESERVED = {"key", *ROLES, "unit", "_path", "_row", "_split", "_fault", *ADDRESS_COLUMNS}
 FILES_PROBED = 200
 
@@ -53,11 +52,9 @@ def unreserved(column: str) -> str:
 def with_roles(table: pd.DataFrame, data: DataConfig, source: Path | str) -> pd.DataFrame:
     """A user's columns, with those that the config names as `label`, `attribute` and `split`."""
     chosen = {}
-    for role in ROLES:
-        option = f"{role}_column"
-        name = getattr(data, option)
+    for role, name in data.columns.items():
         if name != role:
-            chosen[role] = need_column(table, name, source, f"Set data.{option}.")
+            chosen[role] = need_column(table, name, source, f"Set data.{role}_column.")
         elif found := find_column(table.columns, name):
             chosen[role] = found
     used = [column for column in chosen.values() if column != data.unit]
@@ -71,6 +68,11 @@ def with_keys(table: pd.DataFrame, files: pd.Series, source: Path) -> pd.DataFra
         raise UserError(f"{source}: row {blank[0]} names no file. Fill it in or delete the row.")
     keys = [posixpath.normpath(file.replace("\\", "/")) for file in files.tolist()]
     return table.assign(key=pd.array(keys, dtype="str"), _row=table.index)
+
+
+def splits_or(table: pd.DataFrame, fallback: pd.Series) -> pd.Series:
+    """Each row's split, or where it has none, its `fallback`."""
+    return table["split"].where(table["split"] != "", fallback) if "split" in table else fallback
 
 
 def paths_under(folder: Path, files: pd.Series) -> pd.Series:

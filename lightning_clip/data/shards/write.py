@@ -20,7 +20,7 @@ from lightning_clip.data.decoding import (
     UnreadableImageError,
     name_unreadable,
 )
-from lightning_clip.data.listing import ROLES, Listing
+from lightning_clip.data.listing import Listing
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
 from lightning_clip.data.shards.sidecars import PACK_FILE, Pack
 from lightning_clip.utils.console import log, progress
@@ -149,7 +149,7 @@ def export(listing: Listing, output: Path, data: DataConfig) -> dict[str, int]:
             version=PACK_VERSION,
             classes=listing.classes,
             attributes=listing.attributes,
-            columns={role: getattr(data, f"{role}_column") for role in ROLES},
+            columns=data.columns,
             shards=counts,
         )
         (staged / PACK_FILE).write_text(pack.model_dump_json(indent=1), "utf-8")

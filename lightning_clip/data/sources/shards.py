@@ -10,10 +10,10 @@ import pandas as pd
 from lightning_clip.config.run import DataConfig
 from lightning_clip.data.labels import is_blank
 from lightning_clip.data.listing import (
-    ROLES,
     Listing,
     file_columns,
     refuse_repeats,
+    splits_or,
     unreserved,
     with_keys,
     with_roles,
@@ -29,6 +29,7 @@ from lightning_clip.data.locations import (
 )
 from lightning_clip.data.shards import sidecars
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS, index_shard
+from lightning_clip.data.shards.sidecars import Pack
 from lightning_clip.data.sources.root import Root, tables_in, warn_unread
 from lightning_clip.data.tables import as_cell, find_column, key_column, read_table
 from lightning_clip.utils.console import log, progress
@@ -41,14 +42,8 @@ class ShardSet:
     folder: Path
     paths: list[Path]
 
-    def pack(self) -> sidecars.Pack | None:
+    def pack(self) -> Pack | None:
         return sidecars.read_pack(sidecars.top_folder(self.folder))
-
-
-@dataclass(frozen=True)
-class Samples:
-    table: pd.DataFrame  # key, ADDRESS_COLUMNS, and `shard`: the path of the user's own file
-    fields: pd.DataFrame  # the same rows: cls, txt and each field of the JSON, as text
 
 
 def read_named(root: Root) -> Listing:
@@ -92,7 +87,8 @@ def find_shards(location: str, cache_dir: Path) -> ShardSet:
     return ShardSet(location, folder, paths)
 
 
-def read_samples(shards: ShardSet, cache_dir: Path) -> Samples:
+def read_samples(shards: ShardSet, cache_dir: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each sample's key, address and `shard` (the user's own file); then its fields, as text."""
     paths = progress("Indexing", len(shards.paths), "shard", iterable=shards.paths, delay=2)
     indexes = {path: index_shard(path, cache_dir) for path in paths}
     sidecars.check_counts({path: len(index) for path, index in indexes.items()}, shards.folder)
@@ -104,10 +100,8 @@ def read_samples(shards: ShardSet, cache_dir: Path) -> Samples:
     fields = _fields(index, members=() if shards.pack() else ("cls", "txt"))
     if "key" in fields:  # a packed sample's real name, which may hold dots
         index["key"] = fields["key"].where(fields["key"] != "", index["key"])
-    table = index[["key", *ADDRESS_COLUMNS, "shard"]].assign(
-        key=_distinct_keys(index, shards.folder)
-    )
-    return Samples(table, fields.drop(columns="key", errors="ignore"))
+    index["key"] = _distinct_keys(index, shards.folder)
+    return index[["key", *ADDRESS_COLUMNS, "shard"]], fields.drop(columns="key", errors="ignore")
 
 
 def _distinct_keys(index: pd.DataFrame, folder: Path) -> pd.Series:
@@ -145,51 +139,40 @@ def _folder_listing(shards: ShardSet, metadata: Path | None, root: Root) -> List
 
 
 def _listing(shards: ShardSet, metadata: Path | None, root: Root) -> Listing:
-    samples = read_samples(shards, root.config.cache_dir)
-    fields, data, source = samples.fields, root.data, metadata or shards.name
-    rows = pd.Series(0, index=fields.index)
-    own_splits = _own_splits(samples.table["shard"], fields)
-    unmatched: list[str] = []
+    samples, fields = read_samples(shards, root.config.cache_dir)
+    paths, source = samples.pop("shard"), metadata or shards.name
+    own_splits = splits_or(fields, paths.map({p: _split_of(Path(p)) for p in paths.unique()}))
+    rows, unmatched = pd.Series(0, index=fields.index), list[str]()
     if metadata:
-        joined, rows, unmatched = _join(samples.table["key"], metadata, data)
+        joined, rows, unmatched = _join(samples["key"], metadata, root.data)
         replaced = [own for name in joined if (own := find_column(fields.columns, name))]
         fields = pd.concat([fields.drop(columns=replaced), joined], axis=1)
-    if pack := shards.pack():
-        data = _columns_after_packing(data, fields, pack)
-    elif data.label_column == "label" and "cls" in fields and not find_column(fields, "label"):
-        data = data.model_copy(update={"label_column": "cls"})
+    data = _with_shard_columns(root.data, fields, shards.pack())
     table = with_roles(fields, data, source)
-    table["split"] = _splits(table, own_splits, is_listed=rows > 0)
-    table = table.assign(**samples.table.drop(columns="shard"), _row=rows)
-    listing = sidecars.with_declared_names(
-        Listing(table, source, left_out={"a row that matches no sample": unmatched}), shards.folder
-    )
-    has_names = listing.classes or root.config.task.classes
-    if data.label_column == "cls" and has_names:
-        is_name = table["label"].isin(set(has_names) - {"-1"})
+    splits, is_listed = splits_or(table, own_splits), rows > 0
+    if (splits[is_listed] != "").any():  # images that the table leaves out are there to be scored
+        splits = splits.mask((splits == "") & ~is_listed, "test")
+    table = table.assign(split=splits, **samples, _row=rows)
+    listing = Listing(table, source, left_out={"a row that matches no sample": unmatched})
+    listing = sidecars.with_declared_names(listing, shards.folder)
+    if data.label_column == "cls" and (names := listing.classes or root.config.task.classes):
+        is_name = table["label"].isin(set(names) - {"-1"})
         indices = table["label"].mask(is_blank(table["label"]) & ~is_name, "-1")
         if indices.str.fullmatch(r"[0-9]{1,9}|-1").all():
             return replace(listing, table=table.assign(label=indices.astype("int64")))
     return listing
 
 
-def _columns_after_packing(
-    data: DataConfig, fields: pd.DataFrame, pack: sidecars.Pack
-) -> DataConfig:
-    """Packing renames the columns that it took labels from, and the same config must still work."""
+def _with_shard_columns(data: DataConfig, fields: pd.DataFrame, pack: Pack | None) -> DataConfig:
+    """`cls` stands in for a label. `pack` renames columns, and the same config must still work."""
     changes = {}
-    for role in ROLES:
-        name = getattr(data, f"{role}_column")
-        if name not in (role, pack.columns.get(role)):
-            changes[f"{role}_column"] = find_column(fields.columns, unreserved(name)) or name
-        else:
-            changes[f"{role}_column"] = role
+    if pack:
+        for role, name in data.columns.items():
+            further = find_column(fields.columns, unreserved(name)) or name
+            changes[f"{role}_column"] = role if name in (role, pack.columns.get(role)) else further
+    elif data.label_column == "label" and "cls" in fields and not find_column(fields, "label"):
+        changes["label_column"] = "cls"
     return data.model_copy(update=changes)
-
-
-def _own_splits(shards: pd.Series, fields: pd.DataFrame) -> pd.Series:
-    by_path = shards.map({shard: _split_of(Path(shard)) for shard in shards.unique()})
-    return fields["split"].where(fields["split"] != "", by_path) if "split" in fields else by_path
 
 
 def _split_of(shard: Path) -> str:
@@ -197,13 +180,6 @@ def _split_of(shard: Path) -> str:
     if sidecars.is_split_folder(shard.parent):
         return shard.parent.name
     return split_in_name(shard.name)
-
-
-def _splits(table: pd.DataFrame, own: pd.Series, is_listed: pd.Series) -> pd.Series:
-    splits = table["split"].where(table["split"] != "", own) if "split" in table else own
-    if (splits[is_listed] != "").any():  # images that the table leaves out are there to be scored
-        return splits.mask((splits == "") & ~is_listed, "test")
-    return splits
 
 
 def _join(

@@ -16,6 +16,7 @@ from lightning_clip.data.listing import (
     is_file,
     mostly_missing,
     paths_under,
+    splits_or,
     with_keys,
     with_roles,
 )
@@ -151,11 +152,7 @@ def _folder_splits(keys: pd.Series) -> pd.Series:
 
 def _with_named_splits(rows: pd.DataFrame, named: pd.Series) -> pd.DataFrame:
     """Fill in the splits that paths tell. A train folder alone is no split, so one is drawn."""
-    if set(named) <= {"", "train"}:
-        return rows
-    return rows.assign(
-        split=rows["split"].mask(rows["split"] == "", named) if "split" in rows else named
-    )
+    return rows if set(named) <= {"", "train"} else rows.assign(split=splits_or(rows, named))
 
 
 def _unlisted(rows: pd.DataFrame, contents: Contents) -> dict[str, list[str]]:

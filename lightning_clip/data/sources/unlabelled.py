@@ -68,5 +68,5 @@ def _files(folder: Path, names: list[str]) -> pd.DataFrame:
 
 
 def _samples(shards: ShardSet, cache_dir: Path) -> pd.DataFrame:
-    table = read_samples(shards, cache_dir).table
+    table, _ = read_samples(shards, cache_dir)
     return table[["key", *ADDRESS_COLUMNS]].assign(origin=shards.name)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_clip.config.run import DataConfig
-from lightning_clip.data.listing import ROLES, Listing
+from lightning_clip.data.listing import Listing
 from lightning_clip.data.sources.known import cats, celeba, covid, fmow, waterbirds
 from lightning_clip.data.sources.known.base import KnownDataset
 from lightning_clip.data.sources.known.demo import draw_demo
@@ -73,8 +73,7 @@ def _possible_datasets(root: Root) -> list[KnownDataset]:
 
 def _with_chosen_columns(listing: Listing, dataset: KnownDataset, data: DataConfig) -> Listing:
     """Let the config study another column, such as CelebA's Young in place of Male."""
-    for role in ROLES:
-        name = getattr(data, f"{role}_column")
+    for role, name in data.columns.items():
         if name not in (role, dataset.columns.get(role)):
             column = need_column(listing.table, name, listing.source, f"Set data.{role}_column.")
             listing = replace(

@@ -34,6 +34,11 @@ def fit_method(method: Method, prompts: Prompts, pool: Pool) -> Method:
     ):
         fitted = type(method)(**deepcopy(method.settings()))  # __post_init__ may draw weights too
         fitted.fit(prompts, pool)
+        if fitted.pool != method.pool:
+            raise MethodError(
+                f"{method_name(method)}.fit changes self.pool, which names its splits. "
+                "Keep the images under another name."
+            )
         return fitted.to(torch.device("cpu"))
 
 

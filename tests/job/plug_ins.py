@@ -151,6 +151,8 @@ class Faulty(Supervised):
     def fit(self, prompts, pool):
         if self.fault == "fit":
             return 1 / 0
+        if self.fault == "pool":
+            self.pool = pool
         if self.fault == "exit":
             sys.exit(0)
         return super().fit(prompts, pool)

@@ -45,6 +45,14 @@ def generators():
     return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
 
+def test_the_manuals_examples_learn(predict):
+    page = (HERE.parents[1] / "docs/extending.md").read_text("utf-8")
+    Path("my_methods.py").write_text("".join(re.findall("```python\n(.*?)```", page, re.DOTALL)))
+    names = ["my_methods.NearestMean", "my_methods.SmallNetwork"]
+    found = predict("--methods", json.dumps(names), f"--settings.{names[0]}.text_weight", 0)
+    assert all(found[name].tolist() == found.label.tolist() for name in names)
+
+
 def test_what_researchers_keep_gives_the_same_scores_in_a_new_process(pets, start):
     kinds = ("Mlp", "OwnModule", "Sklearn", "Collections", "RulesOut")
     names = [f"plug_ins.{kind}" for kind in kinds]
@@ -118,6 +126,7 @@ def test_changes_in_place_reach_no_other_method(pets):
         ("exit", r"failed in fit .*SystemExit"),
         ("score", r"failed in score \(plug_ins.py, line \d+\): KeyError"),
         ("width", r"returned \[16, 4\] scores for 16 images. It must return \[16, 2\]"),
+        ("pool", r"changes self\.pool"),
         ("nan", "returned NaN"),
         ("none", "failed in score"),
     ],

@@ -165,14 +165,6 @@ def test_packed_shards_give_the_folders_result(cli, predict, encoded):
     assert "not empty" in cli("pack", "--data.root", "pets", "--output", "shards").error
 
 
-def test_a_method_from_outside_the_package(predict):
-    page = (Path(__file__).parents[2] / "docs/extending.md").read_text("utf-8")
-    Path("my_methods.py").write_text(page.split("```python\n")[1].split("```")[0])
-    name = "my_methods.NearestMean"
-    predictions = predict("--methods", name, f"--settings.{name}.text_weight", 0)
-    assert (predictions[name] == predictions.label).all()
-
-
 def test_bf16_is_the_default_only_where_it_is_native_and_measured(predict, monkeypatch):
     def measured(*arguments):
         backbone = load_backbone(*arguments)

@@ -93,11 +93,17 @@ def make_method(name: str, settings: Mapping[str, Any]) -> Any:
     # A default of None is saved like any setting, even where the field's type does not allow it.
     given = {key: value for key, value in settings.items() if not (value is defaults[key] is None)}
     try:
-        return TypeAdapter(kind).validate_python(given)
+        method: Any = TypeAdapter(kind).validate_python(given)
     except ValidationError as error:
         first = error.errors()[0]
         option = ".".join(["settings", name, *map(str, first["loc"][:1])])
         raise UserError(f"{option}: {first['msg']}, got {first['input']!r}.") from error
+    if unsaved := given.keys() - method.settings().keys():
+        raise UserError(
+            f"settings.{name}.{min(unsaved)} must be a value that a config file can hold, such as "
+            "a number, a name or a list."
+        )
+    return method
 
 
 def checked_settings(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:

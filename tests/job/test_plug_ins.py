@@ -144,6 +144,11 @@ def test_a_failure_is_named_and_the_others_are_saved_and_shown(cli, pets, fault,
     assert {path.name for path in Path("out/classifiers").iterdir()} == {"zero_shot", "dat"}
 
 
+def test_a_network_is_refused_as_a_setting(pets):
+    with pytest.raises(UserError, match=r"OwnModule\.net must be a value that a config file"):
+        fit("plug_ins.OwnModule", settings={"plug_ins.OwnModule": {"net": torch.nn.ReLU()}})
+
+
 def test_a_run_whose_only_method_fails_leaves_earlier_results(pets):
     run("zero_shot")
     before = Path("out/metrics.json").read_bytes()

@@ -17,6 +17,7 @@ _HOMES = {
     "Pool": "methods.base",
     "Prompts": "methods.base",
     "Queries": "methods.base",
+    "ShardDataModule": "data.datamodule",
     "classify": "api",
     "classify_embeddings": "api",
     "embed": "api",

@@ -11,10 +11,10 @@ from contextlib import nullcontext
 from typing import NoReturn
 
 from lightning_clip.cli.arguments import COMMANDS, parse
-from lightning_clip.embedding.launchers import launched_place
 from lightning_clip.utils.console import log, passing_interrupts, quiet_libraries, quiet_lightning
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.importing import import_large, keep_imports
+from lightning_clip.utils.launchers import launched_place
 
 DEBUG = "LIGHTNING_CLIP_DEBUG"
 OUT_OF_MEMORY = re.compile("out of memory|not enough memory|can't allocate memory")

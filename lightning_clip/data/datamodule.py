@@ -1,128 +1,191 @@
-"""Batches of images from shards, each image on exactly one rank and one worker."""
+"""The images of any `data.root`, for a user's own Trainer."""
 
-import multiprocessing
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
-import torch
-from lightning import LightningDataModule
-from PIL.Image import Image
-from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+import pandas as pd
+from lightning import LightningDataModule, Trainer
+from torch.utils.data import DataLoader
 
-from lightning_clip.data.decoding import UnreadableImageError, decode
-from lightning_clip.data.shards.index import Address, read_image
-
-CPU_BATCH_SIZE = 16  # keeps activations in the processor's cache
-GPU_BATCH_SIZE = 128
-MAX_WORKERS = 16
-SHARED_MEMORY = Path("/dev/shm")  # Linux's, of which Docker gives 64 MB
-SPARE_BATCHES = 8  # the room to leave in it, for other workers and programs
-
-
-class Batch(TypedDict):
-    digests: list[str]
-    pixels: Tensor  # [B, 3, H, W], uint8: a quarter of the bytes to send to the device
-
-
-def share(items: Sequence[Address], part: int, parts: int) -> Sequence[Address]:
-    """One of `parts` runs whose lengths differ by at most one. Runs keep disk reads in order."""
-    return items[len(items) * part // parts : len(items) * (part + 1) // parts]
-
-
-@dataclass(eq=False)
-class ShardBatches(IterableDataset[Batch]):
-    """One rank's batches. It has no length, since Lightning refuses an empty one."""
-
-    images: Sequence[Address]
-    preprocess: Callable[[Image], Tensor]
-    batch_size: int
-    threads: int
-
-    def __iter__(self) -> Iterator[Batch]:
-        worker = get_worker_info()
-        images = share(self.images, worker.id, worker.num_workers) if worker else self.images
-        with ThreadPoolExecutor(self.threads) as threads:  # Pillow releases the GIL
-            for start in range(0, len(images), self.batch_size):
-                batch = images[start : start + self.batch_size]
-                loaded = zip(batch, threads.map(self._load, batch), strict=True)
-                readable = {image.digest: pixels for image, pixels in loaded if pixels is not None}
-                if readable:
-                    yield Batch(digests=list(readable), pixels=torch.stack([*readable.values()]))
-
-    def _load(self, image: Address) -> Tensor | None:
-        try:
-            return decode(read_image(image), self.preprocess)
-        except UnreadableImageError:
-            return None  # it stays out of the cache, which is how the run learns of it
+from lightning_clip.config.load import load_config
+from lightning_clip.config.run import Config, DataConfig
+from lightning_clip.config.section import SPLITS, Split
+from lightning_clip.data.batches import Batch, Preprocess, as_rows, image_loader
+from lightning_clip.data.copies import picture_names
+from lightning_clip.data.dataset import Dataset, copies_in, is_parted
+from lightning_clip.data.decoding import UnreadableImageError, decode, name_unreadable
+from lightning_clip.data.listing import Listing
+from lightning_clip.data.load import as_dataset, split_dataset
+from lightning_clip.data.locations import shards_in
+from lightning_clip.data.shards.index import addresses, read_image
+from lightning_clip.data.shards.write import with_addresses
+from lightning_clip.data.sources import read_listing
+from lightning_clip.data.sources.root import contents_of
+from lightning_clip.data.sources.unlabelled import list_unlabelled
+from lightning_clip.utils.console import log
+from lightning_clip.utils.digests import source_lock
+from lightning_clip.utils.errors import UserError, some
+from lightning_clip.utils.guest import as_guest
 
 
 class ShardDataModule(LightningDataModule):
-    """Feeds `Trainer.predict` with the given images, which must be the same on every rank."""
+    """Batches of `images`, `labels`, `attributes` and `keys`, on any number of ranks.
 
+    `root` is whatever `data.root` takes, and further keywords are the other `data` options. With
+    `task`, `seed` and `cache_dir`, they hold over those of `config`. The data is listed, split,
+    checked and packed at once, by whichever process comes first.
+    """
+
+    @as_guest()
     def __init__(
         self,
-        images: Sequence[Address],
-        preprocess: Callable[[Image], Tensor],
-        batch_size: int | None = None,
-        num_workers: int | None = None,
-        cores: int = 1,
+        root: str | Path | None = None,
+        preprocess: Preprocess | None = None,
+        *,
+        train_preprocess: Preprocess | None = None,
+        config: str | Path | None = None,
+        task: dict[str, Any] | None = None,
+        seed: int | None = None,
+        cache_dir: str | Path | None = None,
+        **data: Any,
     ) -> None:
         super().__init__()
-        self.images = sorted(images)
-        self.preprocess = preprocess
-        self.batch_size = batch_size
-        self.num_workers = num_workers
-        self.cores = cores  # this rank's own
+        if not callable(preprocess):
+            raise UserError("preprocess must take a PIL image, as a ClipEncoder's preprocess does.")
+        self.preprocess, self.train_preprocess = preprocess, train_preprocess or preprocess
+        data |= {} if root is None else {"root": root}
+        given = {"data": data or None, "task": task, "seed": seed, "cache_dir": cache_dir}
+        settings = load_config(config, {k: v for k, v in given.items() if v is not None})
+        with source_lock(settings.data.source, settings.cache_dir):
+            dataset = _packed(_split(settings), settings)
+
+        self.classes, self.attributes = dataset.task.classes, dataset.task.attributes
+        self.train_counts = dataset.train_counts  # [C, max(M, 1)]
+        self.left_out = dataset.left_out  # a plain reason -> keys
+        self.table = dataset.table.loc[:, ~dataset.table.columns.str.startswith("_")]
+        self.batch_size, self.num_workers = settings.data.batch_size, settings.data.num_workers
+        self.seed = settings.seed
+        self._source, self._rows = dataset.source, as_rows(dataset.table)
+        self._splits = {split: (dataset.table["split"] == split).to_numpy() for split in SPLITS}
+        is_chosen = "evaluate" in settings.data.model_fields_set
+        self._predicted = settings.data.evaluate if is_chosen else None
+        self._resumed_at: tuple[int, int] | None = None
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        trainer = self._running_trainer()
+        start = self._resumed_at or (trainer.current_epoch if trainer else 0, 0)
+        self._resumed_at = None
+        return self._loader("train", self.train_preprocess, shuffle_seed=self.seed, start=start)
+
+    def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
+        if not self._splits["val"].any():
+            log.warning("%s has no val images, so validation is skipped.", self._source)
+            return []
+        return self._loader("val", self.preprocess)
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self._loader("test", self.preprocess)
 
     def predict_dataloader(self) -> DataLoader[Batch]:
-        assert self.trainer is not None
-        device = self.trainer.strategy.root_device.type
-        images = share(self.images, self.trainer.global_rank, self.trainer.world_size)
-        batch_size = self.batch_size or (CPU_BATCH_SIZE if device == "cpu" else GPU_BATCH_SIZE)
-        # Asked in any other way, multiprocessing would fix its start method for good.
-        chosen = multiprocessing.get_start_method(allow_none=True)
-        can_fork = (chosen or multiprocessing.get_all_start_methods()[0]) != "spawn"
-        workers = self.num_workers
-        if workers is None:
-            # On a CPU, workers would only take cores from the model. Spawned ones would each import
-            # torch and run the user's script again.
-            spare = self.cores - 1 if device != "cpu" and can_fork else 0
-            workers = max(0, min(spare, len(images) // batch_size // 2, MAX_WORKERS))
-        threads = 1 if workers else min(self.cores, MAX_WORKERS)
-        return DataLoader(
-            ShardBatches(images, self.preprocess, batch_size, threads),
-            batch_size=None,
-            num_workers=workers,
-            collate_fn=_ready_to_send if workers else None,
-            multiprocessing_context="fork" if workers and can_fork else None,
-            pin_memory=device == "cuda",
+        """Every image, or one split's if `evaluate` is set."""
+        return self._loader(self._predicted, self.preprocess)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch and the batch that training would take next."""
+        if self.trainer is None:
+            return {}
+        loop: Any = self.trainer.fit_loop
+        epochs, batches = (
+            loop.epoch_progress.current.started,
+            loop.epoch_loop.batch_progress.current,
         )
+        is_within = 0 < batches.processed < self.trainer.num_training_batches
+        return {"next": (epochs - 1, batches.processed) if is_within else (epochs, 0)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed_at = state_dict.get("next")
+
+    def teardown(self, stage: str) -> None:
+        self._resumed_at = None  # a checkpoint that was only tested has no say in a later fit
+
+    def _running_trainer(self) -> Trainer | None:
+        """A finished one stays attached, and after ddp_spawn its ranks are gone."""
+        return self.trainer if self.trainer and self.trainer.state.status == "running" else None
+
+    def _loader(
+        self, split: Split | None, preprocess: Preprocess, **order: Any
+    ) -> DataLoader[Batch]:
+        rows = self._rows.filter(self._splits[split]) if split else self._rows
+        if not len(rows):
+            held = [name for name, chosen in self._splits.items() if chosen.any()]
+            raise UserError(f"{self._source} has no {split} images, only {some(held)} ones.")
+        trainer = self._running_trainer()
+        if trainer and len(rows) < trainer.world_size:
+            outcome = "repeat one" if order else "get an empty batch, whose mean loss is NaN"
+            log.warning(f"There are more ranks than {split or 'listed'} images, so some {outcome}.")
+        return image_loader(rows, preprocess, trainer, self.batch_size, self.num_workers, **order)
 
 
-def _ready_to_send(batch: Any) -> Any:
-    """torch sends tensors through shared memory, and waits for ever on one that did not fit."""
-    pixels = batch["pixels"]
-    with suppress(RuntimeError):  # another worker was quicker
-        if not SHARED_MEMORY.exists() or _free_shared_memory() > SPARE_BATCHES * pixels.nbytes:
-            return batch | {"pixels": pixels.share_memory_()}
-    return batch | {"pixels": _ThroughThePipe(pixels)}
+def _split(config: Config) -> Dataset:
+    """The rows that `predict` would see. Unlike it, this asks for no labels and no test split."""
+    listed = as_dataset(_listing(config), config.task, config.data, needs_classes=False)
+    held = [split for split in SPLITS if (listed.table["split"] == split).any()]
+    if held and "evaluate" not in config.data.model_fields_set:
+        data = config.data.model_copy(update={"evaluate": held[-1]})
+        config = config.model_copy(update={"data": data})
+    return split_dataset(listed, config)
 
 
-def _free_shared_memory() -> int:
-    return shutil.disk_usage(SHARED_MEMORY).free
+def _listing(config: Config) -> Listing:
+    try:
+        return read_listing(config)
+    except UserError:
+        if not _is_images_alone(config.data):
+            raise
+    root = str(config.data.root)
+    return Listing(list_unlabelled([root], config.cache_dir), root)
 
 
-@dataclass
-class _ThroughThePipe:
-    """Is pickled as plain bytes, and arrives as a tensor."""
+def _is_images_alone(data: DataConfig) -> bool:
+    """Whether nothing could have given labels: no table, no subfolder and no shard."""
+    if data.metadata or data.dataset or not (data.root and Path(data.root).is_dir()):
+        return False
+    found = contents_of(Path(data.root))
+    is_flat = bool(found.images) and not any("/" in name for name in found.images)
+    return is_flat and not (found.tables or shards_in(found.folder))
 
-    pixels: Tensor
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return torch.from_numpy, (self.pixels.numpy(),)
+def _packed(dataset: Dataset, config: Config) -> Dataset:
+    """The readable rows, in shards. They are known beforehand, so that ranks can share evenly."""
+    pictures = picture_names(dataset.table, config.cache_dir)
+    if parted := list(filter(is_parted, copies_in(dataset.table, pictures))):
+        log.warning(
+            f"{dataset.source}: {len(parted):,} of the pictures have copies in several splits, "
+            f"such as {some([key for key, _ in parted[0]])}. All stay where they are."
+        )
+    table = with_addresses(dataset.table, config.data.source, config.cache_dir)
+    suspects = table[(pictures == "") | (table["_fault"] != "")]
+    faults = _faults(suspects)
+    if not faults:
+        return replace(dataset, table=table)
+    table = table[~table["key"].isin(list(faults))].reset_index(drop=True)
+    if table.empty:
+        raise UserError(f"{name_unreadable(faults)} No other image is left. Check the files.")
+    if not config.data.skip_unreadable:
+        raise UserError(f"{name_unreadable(faults)} Replace them, or pass skip_unreadable=True.")
+    log.warning("%s They are skipped.", name_unreadable(faults))
+    return replace(dataset, table=table, left_out=dataset.left_out | {"unreadable": [*faults]})
+
+
+def _faults(rows: pd.DataFrame) -> dict[str, str]:
+    """The reason for each row that cannot be read, by key."""
+    faults = {}
+    for key, fault, address in zip(rows["key"], rows["_fault"], addresses(rows), strict=True):
+        try:
+            if fault:
+                raise UnreadableImageError(fault)
+            decode(read_image(address), lambda _: None)
+        except UnreadableImageError as error:
+            faults[key] = str(error)
+    return faults

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from lightning_clip.config.run import Precision, TrainerConfig
+from lightning_clip.models.fast import onednn_has_bf16
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
 
@@ -84,6 +85,6 @@ def _has_native_bf16(config: TrainerConfig) -> bool:
             return torch.cuda.is_bf16_supported(including_emulation=False)
         case "cpu":  # oneDNN does the products, and may be held to older instructions
             has_instructions = torch.cpu.get_capabilities().get("avx512_bf16", False)
-            return has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+            return has_instructions and onednn_has_bf16()
         case _:
             return False

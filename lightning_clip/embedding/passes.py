@@ -10,21 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import chain
-from math import ceil
+from functools import partial
 from typing import Any
 
+import pyarrow as pa
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
-from tqdm import tqdm
 
 from lightning_clip.config.run import DataConfig, Precision, TrainerConfig
-from lightning_clip.data.datamodule import Batch, ShardDataModule, share
-from lightning_clip.data.shards.index import Address
+from lightning_clip.data.batches import Batch, image_loader
 from lightning_clip.embedding import hardware
 from lightning_clip.models.base import ImageModule, Output
 from lightning_clip.utils.apart import run_apart
@@ -32,13 +30,11 @@ from lightning_clip.utils.cache import Cache, Values
 from lightning_clip.utils.console import log, progress, quiet_lightning
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import exact_convolutions, plain_float32
+from lightning_clip.utils.launchers import own_cores
 
 PATIENCE = timedelta(days=7)  # a rank may wait out another's download or slower share
-OUTER_JOB = (
-    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE"),
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_", "SLURM_"),
-)
-"""How the variables start by which Lightning would take our ranks for those of another job."""
+OUTER_JOB = {"LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT"}
+"""The variables by which Lightning would take our ranks for those of another job."""
 
 FLUSH_SECONDS = 20  # all that a killed run loses
 FLUSH_IMAGES = 8192
@@ -47,21 +43,23 @@ FLUSH_IMAGES = 8192
 @dataclass(frozen=True)
 class Pass:
     load: Callable[[], ImageModule]
-    images: Sequence[Address]
+    rows: pa.Table  # of `as_rows`, with the caches' keys
     caches: Sequence[Cache]
     devices: list[torch.device]
-    cores: int  # for all the devices together
     precision: Precision
     data: DataConfig
     description: str
     total: int  # the images of the whole job, for the progress bar
 
     def run(self) -> None:
+        cores = own_cores(len(self.devices))
         if len(self.devices) == 1:
-            self._predict(quiet_trainer(self.devices, precision=self.precision))
+            with _threads_within(cores):
+                self._predict()
             return
         # Lightning starts a rank by running the program again, so the pass gets one of its own.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(OUTER_JOB)}
+        environment = {name: os.environ[name] for name in os.environ.keys() - OUTER_JOB}
+        environment["OMP_NUM_THREADS"] = str(min(cores, torch.get_num_threads()))
         if status := run_apart(self._run_rank, environment, __name__):
             raise UserError(
                 f"A rank was stopped (status {status}), perhaps for lack of memory. Lower "
@@ -70,35 +68,24 @@ class Pass:
 
     @quiet_lightning()
     def _run_rank(self) -> None:
+        if LightningEnvironment().local_rank():
+            log.setLevel(logging.ERROR)
         # gloo also for GPUs: ranks send each other little, and NCCL would not notice a dead one.
         ddp = DDPStrategy(timeout=PATIENCE, process_group_backend="gloo")
-        trainer = quiet_trainer(self.devices, strategy=ddp, precision=self.precision)
-        if trainer.local_rank:
-            log.setLevel(logging.ERROR)
-        launcher: Any = ddp.launcher
-        launcher.launch(lambda: None)  # now, so that all ranks load the model at the same time
-        self._predict(trainer)
-        for other in launcher.procs:
-            other.wait()
+        self._predict(ddp)
+        ddp.barrier()  # the others are stopped once rank 0 has left
 
-    def _predict(self, trainer: Trainer) -> None:
-        """One device's share."""
-        cores = max(self.cores // len(self.devices), 1)
-        with plain_float32(), exact_convolutions(), _threads_within(cores):
+    def _predict(self, strategy: DDPStrategy | str = "auto") -> None:
+        writer = CacheWriter(self.caches, self.description, self.total)
+        trainer = quiet_trainer(self.devices, writer, strategy=strategy, precision=self.precision)
+        with plain_float32(), exact_convolutions():
             module = self.load()
-            _skip_weight_broadcast(module)
-            images = ShardDataModule(
-                self.images,
-                module.preprocess,
-                self.data.batch_size,
-                self.data.num_workers,
-                cores,
+            sizes = self.data.batch_size, self.data.num_workers
+            # An unreadable image stays out of the cache, which is how the run learns of it.
+            loader = image_loader(
+                self.rows, module.preprocess, trainer, *sizes, drops_unreadable=True
             )
-            with progress(self.description, self.total) as bar:
-                own = share(self.images, trainer.global_rank, trainer.world_size)
-                pace = self.total / max(len(own), 1)
-                trainer.callbacks.append(CacheWriter(self.caches, bar, pace))  # type: ignore[attr-defined]
-                trainer.predict(module, datamodule=images, return_predictions=False)
+            trainer.predict(module, loader, return_predictions=False)
         module.unload()
 
 
@@ -112,20 +99,14 @@ def _threads_within(cores: int) -> Iterator[None]:
         yield
 
 
-def _skip_weight_broadcast(module: ImageModule) -> None:
-    """Each rank has loaded the weights itself."""
-    names = [name for name, _ in chain(module.named_parameters(), module.named_buffers())]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
-
-
-def quiet_trainer(devices: list[torch.device], **options: Any) -> Trainer:
+def quiet_trainer(devices: list[torch.device], *callbacks: Callback, **options: Any) -> Trainer:
     """It writes no logs, checkpoints or bars, and knows of no torchrun or SLURM around it."""
     kind = devices[0].type
     return Trainer(
         accelerator=kind,
         devices=[device.index for device in devices] if kind == "cuda" else len(devices),
         plugins=[LightningEnvironment()],
-        callbacks=[_StopAtSigterm()],
+        callbacks=[_StopAtSigterm(), *callbacks],
         barebones=True,
         use_distributed_sampler=False,
         **options,
@@ -153,29 +134,38 @@ def _exit(number: int, _: object) -> None:
     sys.exit(128 + number)
 
 
-class CacheWriter(Callback):
-    def __init__(self, caches: Sequence[Cache], bar: tqdm, pace: float) -> None:
-        self.caches = caches
-        self.bar = bar
-        self.pace = pace  # the job's images for each of this rank's
-        self._reset()
+class CacheWriter(BasePredictionWriter):
+    """Each rank adds its own files to the caches, every few seconds and when it is stopped."""
 
-    def on_predict_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Sequence[Output], batch: Batch, *_: Any
+    def __init__(self, caches: Sequence[Cache], description: str, total: int) -> None:
+        super().__init__("batch")  # with "epoch", Lightning would keep every output until the end
+        self.caches = caches
+        self.new_bar = partial(progress, description, total)
+        self.open = ExitStack()
+
+    def on_predict_start(self, *_: Any) -> None:
+        self._reset()
+        self.bar = self.open.enter_context(self.new_bar())
+        self.open.callback(self._flush)
+
+    def write_on_batch_end(
+        self, trainer: Trainer, _: Any, outputs: Any, __: Any, batch: Batch, number: int, *___: Any
     ) -> None:
-        self.keys += batch["digests"]
-        # Left on the device, so that it need not wait for a copy.
-        self.batches.append([outputs] if isinstance(outputs, Tensor) else outputs)
-        self.bar.update(min(ceil(len(batch["digests"]) * self.pace), self.bar.total - self.bar.n))
+        if batch["keys"]:
+            self.keys += batch["keys"]
+            # Left on the device, so that it need not wait for a copy.
+            self.batches.append([outputs] if isinstance(outputs, Tensor) else outputs)
+        done = self.bar.total * (number + 1) // trainer.num_predict_batches[0]
+        self.bar.update(done - self.bar.n)
         if len(self.keys) >= FLUSH_IMAGES or time.monotonic() >= self.deadline:
             self._flush()
 
-    def on_predict_epoch_end(self, *_: Any) -> None:
-        self._flush()
+    def on_predict_end(self, *_: Any) -> None:
+        self.open.close()
 
     def on_exception(self, *_: Any) -> None:
         with suppress(Exception):  # the first fault is the one to report
-            self._flush()
+            self.open.close()
 
     def _flush(self) -> None:
         for cache, parts in zip(self.caches, zip(*self.batches, strict=True), strict=False):

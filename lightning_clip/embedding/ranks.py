@@ -3,6 +3,9 @@
 torchrun and srun run the whole command once for each device. These ranks share only the cache: they
 fill it together, then all but rank 0 leave. A plain process with several devices has Lightning
 start ranks for each pass over the images, and these run nothing but that pass.
+
+A launcher's ranks are not joined by Lightning's DDP. They must agree on the work before a model
+loads, often there is none, and Lightning would leave a process group behind in the caller.
 """
 
 import os
@@ -18,15 +21,15 @@ import torch
 from torch import distributed
 
 from lightning_clip.config.run import Config, Precision, TrainerConfig
-from lightning_clip.data.datamodule import share
-from lightning_clip.data.shards.index import addresses
+from lightning_clip.data.batches import as_rows, share
+from lightning_clip.data.shards.index import ADDRESS_COLUMNS
 from lightning_clip.embedding import hardware
-from lightning_clip.embedding.launchers import Place, launched_place, meeting_point, own_cores
 from lightning_clip.embedding.passes import PATIENCE, Pass
 from lightning_clip.models.base import ImageModule
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import is_guest
+from lightning_clip.utils.launchers import Place, launched_place, meeting_point
 
 _meetings = count()
 
@@ -64,18 +67,17 @@ class Ranks:
         """
         rows = rows.drop_duplicates("_digest")
         missing = np.any([cache.missing(rows["_digest"].tolist()) for cache in caches], axis=0)
-        images = sorted(addresses(rows[self._agree(missing)]))
-        if mine := share(images, self.place.rank, self.place.size):
+        rows = rows[self._agree(missing)].sort_values(ADDRESS_COLUMNS)
+        if len(own := share(rows, self.place.rank, self.place.size)):
             Pass(
                 load=load,
-                images=mine,
+                rows=as_rows(own.assign(key=own["_digest"])),
                 caches=caches,
-                devices=self.devices,
-                cores=own_cores(),
+                devices=self.devices[: len(own)],
                 precision=precision or self.precision,
                 data=self.config.data,
                 description=description,
-                total=len(images),
+                total=len(rows),
             ).run()
         if self.place.size > 1:
             with _collective():

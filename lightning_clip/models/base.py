@@ -30,7 +30,7 @@ class ImageModule(LightningModule):
         """Floats are refused: nothing tells whether they run to 1, to 255, or are normalised."""
         pixels: Any = batch
         if isinstance(batch, Mapping):
-            if (pixels := batch.get("images", batch.get("pixels"))) is None:
+            if (pixels := batch.get("images")) is None:
                 raise UserError(f"The batch has {some(batch)}. Put the pixels under 'images'.")
         elif isinstance(batch, tuple | list) and batch:
             pixels = batch[0]

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import lightning_clip
-from lightning_clip.data import datamodule
+from lightning_clip.data import batches
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.utils.errors import UserError
 
@@ -166,7 +166,7 @@ def test_a_workers_fault_comes_without_its_traceback(cli, pets, monkeypatch):
     def fail(_):
         raise UserError("a.tar: it changed.")
 
-    monkeypatch.setattr("lightning_clip.data.datamodule.read_image", fail)
+    monkeypatch.setattr("lightning_clip.data.batches.read_image", fail)
     assert cli(*PREDICT, "--data.num_workers", 1).error == "error: a.tar: it changed."
 
 
@@ -178,8 +178,8 @@ def test_workers_do_without_shared_memory(predict, monkeypatch, free):
 
     expected = predict("--cache_dir", "threads")
     monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", full)
-    monkeypatch.setattr(datamodule, "_free_shared_memory", lambda: free)
-    monkeypatch.setattr(datamodule, "DataLoader", partial(datamodule.DataLoader, timeout=60))
+    monkeypatch.setattr(batches, "_free_shared_memory", lambda: free)
+    monkeypatch.setattr(batches, "DataLoader", partial(batches.DataLoader, timeout=60))
     pd.testing.assert_frame_equal(predict("--data.num_workers", 2), expected, atol=1e-3)
 
 

@@ -8,11 +8,11 @@ import torch
 
 from lightning_clip import UserError
 from lightning_clip.config.run import Config
-from lightning_clip.data.datamodule import ShardDataModule
+from lightning_clip.data.batches import image_loader
 from lightning_clip.embedding import hardware
-from lightning_clip.embedding.launchers import own_cores
 from lightning_clip.embedding.ranks import Ranks
 from lightning_clip.utils.guest import as_guest
+from lightning_clip.utils.launchers import own_cores
 
 SALLOC = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 16, "SLURM_NNODES": 2, "SLURM_CPUS_ON_NODE": 96}
 SBATCH = SALLOC | {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODEID": 0}
@@ -119,7 +119,6 @@ def test_a_shape_that_is_not_there_is_refused(machine, trainer, message):
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_rank_decodes_on_all_of_its_own_cores(machine, variables, bound_to, cores):
     machine(variables, gpus=8, bound_to=bound_to)
-    images = ShardDataModule(range(10_000), str, cores=own_cores())
     on_gpu = SimpleNamespace(root_device=torch.device("cuda"))
-    images.trainer = SimpleNamespace(strategy=on_gpu, global_rank=0, world_size=1)
-    assert images.predict_dataloader().num_workers == cores - 1  # one feeds the GPU
+    trainer = SimpleNamespace(strategy=on_gpu, global_rank=0, world_size=1, num_devices=1)
+    assert image_loader(range(10_000), str, trainer).num_workers == cores - 1  # one feeds the GPU

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lightning_clip
-from lightning_clip.data.datamodule import share
+from lightning_clip.data.batches import share
 
 PREDICT = ("predict", "--config", "pets.yaml", "--cache_dir", "shared", "--output_dir", "many")
 

@@ -1,4 +1,9 @@
-"""This process's place among those that torchrun or srun started. It needs no torch."""
+"""This process's place among those that torchrun or srun started.
+
+Lightning's `SLURMEnvironment` would not do: it takes a plain process under sbatch for a task of
+srun, refuses --ntasks, gives all steps of a job one port, and writes to the environment. And the
+command line needs its rank before it imports torch.
+"""
 
 import os
 from dataclasses import dataclass
@@ -41,15 +46,18 @@ def meeting_point() -> tuple[str, int]:
     return host, _number("MASTER_PORT", 15000 + step % 14983)  # a prime, so that all digits count
 
 
-def own_cores() -> int:
-    """This process's share of the cores that its affinity and its container allow."""
+def own_cores(devices: int = 1) -> int:
+    """A rank's share of the cores that its affinity and its container allow.
+
+    `devices` is the number of ranks on this node, unless a launcher has started them.
+    """
     from joblib import cpu_count
 
-    place = launched_place() or Place()
+    place = launched_place()
     on_node = _number("SLURM_CPUS_ON_NODE", os.cpu_count() or 1)
     allowed = min(cpu_count(), on_node)
-    if place.size == 1 or "TORCHELASTIC_RUN_ID" in environ:
-        return max(allowed // place.per_node, 1)
+    if place is None or "TORCHELASTIC_RUN_ID" in environ:
+        return max(allowed // (place.per_node if place else devices), 1)
     # srun may or may not have bound the task to its share already.
     return min(allowed, _number("SLURM_CPUS_PER_TASK", max(on_node // place.per_node, 1)))
 

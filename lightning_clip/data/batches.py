@@ -1,0 +1,206 @@
+"""Batches of images from shards, dealt out so that each image reaches exactly one rank."""
+
+import multiprocessing
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from lightning import Trainer
+from lightning_utilities import apply_to_collection
+from PIL import Image
+from torch import Tensor, distributed
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
+
+from lightning_clip.data.decoding import UnreadableImageError, decode
+from lightning_clip.data.shards.index import ADDRESS_COLUMNS, Address, read_image
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.launchers import own_cores
+
+CPU_BATCH_SIZE = 16  # keeps activations in the processor's cache
+GPU_BATCH_SIZE = 128
+MAX_WORKERS = 16
+SHARED_MEMORY = Path("/dev/shm")  # Linux's, of which Docker gives 64 MB
+SPARE_BATCHES = 8  # the room to leave in it, for other workers and programs
+
+Preprocess = Callable[[Image.Image], Any]
+"""From an upright RGB image to a tensor, or to anything else that torch can collate."""
+
+
+class Batch(TypedDict):
+    images: Any  # what `preprocess` gave, stacked: [B, 3, H, W] as a rule
+    labels: Tensor  # [B], int64; -1 where blank
+    attributes: Tensor  # [B], likewise
+    keys: list[str]
+
+
+def share(items: Any, part: int, parts: int) -> Any:
+    """One of `parts` runs whose lengths differ by at most one. Runs keep disk reads in order."""
+    return items[len(items) * part // parts : len(items) * (part + 1) // parts]
+
+
+def as_rows(table: pd.DataFrame) -> pa.Table:
+    """What a loader needs of a dataset's table. Forked workers share Arrow's memory uncopied."""
+    columns = table[["key", "label", "attribute", *ADDRESS_COLUMNS]]
+    return pa.Table.from_pandas(columns, preserve_index=False, nthreads=1).combine_chunks()
+
+
+@dataclass(eq=False)
+class Images(Dataset[Batch]):
+    """Row numbers in, a batch out."""
+
+    rows: pa.Table
+    preprocess: Preprocess
+    threads: int
+    drops_unreadable: bool  # for a caller that finds out for itself which keys never came
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, numbers: Sequence[int] | int) -> Batch:
+        rows = self.rows.take(np.array(numbers, np.int64, ndmin=1)).to_pylist()
+        with ThreadPoolExecutor(self.threads) as threads:  # Pillow releases the GIL
+            loaded = list((threads.map if self.threads > 1 else map)(self._load, rows))
+        rows = [row for row, image in zip(rows, loaded, strict=True) if image is not None]
+        return Batch(
+            images=self._stack([image for image in loaded if image is not None]),
+            labels=torch.tensor([row["label"] for row in rows], dtype=torch.int64),
+            attributes=torch.tensor([row["attribute"] for row in rows], dtype=torch.int64),
+            keys=[row["key"] for row in rows],
+        )
+
+    def _load(self, row: dict[str, Any]) -> Any:
+        address = Address._make(row[column] for column in ADDRESS_COLUMNS)
+        try:
+            return decode(read_image(address), self.preprocess)
+        except UnreadableImageError as error:
+            if self.drops_unreadable:
+                return None
+            raise UserError(f"{row['key']!r} cannot be read ({error}). Replace it.") from error
+
+    def _stack(self, images: list[Any]) -> Any:
+        if not images:  # a blank one shows the shape
+            blank = self._stack([self.preprocess(Image.new("RGB", (256, 256)))])
+            return apply_to_collection(blank, Tensor, lambda tensor: tensor[:0])
+        # In a worker, default_collate would stack them in shared memory, fit or not.
+        return torch.stack(images) if isinstance(images[0], Tensor) else default_collate(images)
+
+
+@dataclass(eq=False)
+class Batches(DistributedSampler[Any]):
+    """A rank's row numbers, batch by batch. All ranks get equally many, so none waits in vain.
+
+    It is a `DistributedSampler` so that Lightning does not put one of its own around it, which
+    would repeat images to make the ranks even.
+    """
+
+    size: int
+    batch_size: int
+    place: tuple[int, int] | None  # the rank and the number of ranks; by default torch's
+    shuffle_seed: int | None = None
+    start: tuple[int, int] = (0, 0)  # the epoch and the batch at which the next pass begins
+
+    def set_epoch(self, epoch: int) -> None:
+        self.start = (epoch, 0)
+
+    def __len__(self) -> int:
+        _, ranks = self._place()
+        # No batch is empty, if need be at the price of two images in a batch of one.
+        return max(min(ceil(self.size / ranks / self.batch_size), self.size // ranks), 1)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        # Lightning starts a resumed pass before it calls set_epoch, so `start` is read right now.
+        return self._pass(*self.start)
+
+    def _pass(self, epoch: int, first: int) -> Iterator[np.ndarray]:
+        (rank, ranks), count = self._place(), len(self)
+        order, fewest = np.arange(self.size), 1
+        if self.shuffle_seed is not None:
+            order = np.random.default_rng([self.shuffle_seed, epoch]).permutation(self.size)
+            order = np.resize(order, max(self.size, ranks))  # no rank can train on nothing
+            fewest = min(2, len(order) // ranks // count)  # batch norm needs two
+        own = share(order, rank, ranks)
+        starts = [
+            min(at * self.batch_size, len(own) - (count - at) * fewest) for at in range(count)
+        ]
+        batches = [own[start:end] for start, end in pairwise([*starts, len(own)])]
+        yield from batches[first:] + batches[:first]
+        self.set_epoch(epoch + 1)  # for loops that never call it
+
+    def _place(self) -> tuple[int, int]:
+        if self.place is None and distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        return self.place or (0, 1)
+
+
+def image_loader(
+    rows: pa.Table,
+    preprocess: Preprocess,
+    trainer: Trainer | None,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    *,
+    shuffle_seed: int | None = None,
+    start: tuple[int, int] = (0, 0),
+    drops_unreadable: bool = False,
+) -> DataLoader[Batch]:
+    """This rank's loader. `rows` must be the same on every rank."""
+    device = trainer.strategy.root_device.type if trainer else "cpu"
+    place = (trainer.global_rank, trainer.world_size) if trainer else None
+    cores = own_cores(trainer.num_devices if trainer else 1)
+    batch_size = batch_size or (CPU_BATCH_SIZE if device == "cpu" else GPU_BATCH_SIZE)
+    batches = Batches(len(rows), batch_size, place, shuffle_seed, start)
+    # Asked in any other way, multiprocessing would fix its start method for good.
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    can_fork = (chosen or multiprocessing.get_all_start_methods()[0]) != "spawn"
+    if workers is None:
+        # On a CPU, workers would only take cores from the model. Spawned ones would each import
+        # torch and run the user's script again.
+        spare = cores - 1 if device != "cpu" and can_fork else 0
+        workers = min(spare, len(batches) // 2, MAX_WORKERS)
+    # In training, threads would draw a preprocess's random numbers in no fixed order.
+    threads = 1 if workers or shuffle_seed is not None else min(cores, MAX_WORKERS)
+    return DataLoader(
+        Images(rows, preprocess, threads, drops_unreadable),
+        batch_size=None,
+        sampler=batches,
+        num_workers=workers,
+        collate_fn=_ready_to_send if workers else None,
+        multiprocessing_context="fork" if workers and can_fork else None,
+        pin_memory=device == "cuda",
+    )
+
+
+def _ready_to_send(batch: Any) -> Any:
+    """torch sends tensors through shared memory, and waits for ever on one that did not fit."""
+
+    def ready(tensor: Tensor) -> Any:
+        with suppress(RuntimeError):  # another worker was quicker
+            if not SHARED_MEMORY.exists() or _free_shared_memory() > SPARE_BATCHES * tensor.nbytes:
+                return tensor.share_memory_()
+        return _ThroughThePipe(tensor)
+
+    return apply_to_collection(batch, Tensor, ready)
+
+
+def _free_shared_memory() -> int:
+    return shutil.disk_usage(SHARED_MEMORY).free
+
+
+@dataclass
+class _ThroughThePipe:
+    """Is pickled as plain bytes, and arrives as a tensor."""
+
+    tensor: Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self.tensor.numpy(),)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
@@ -16,7 +17,7 @@ from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import Dataset, copies_in, is_parted
 from lightning_clip.data.decoding import UnreadableImageError, decode, name_unreadable
 from lightning_clip.data.listing import Listing
-from lightning_clip.data.load import as_dataset, split_dataset
+from lightning_clip.data.load import as_dataset, index_listing, split_dataset
 from lightning_clip.data.locations import shards_in
 from lightning_clip.data.shards.index import addresses, read_image
 from lightning_clip.data.shards.write import with_addresses
@@ -129,7 +130,12 @@ class ShardDataModule(LightningDataModule):
 
 def _split(config: Config) -> Dataset:
     """The rows that `predict` would see. Unlike it, this asks for no labels and no test split."""
-    listed = as_dataset(_listing(config), config.task, config.data, needs_classes=False)
+    listing = index_listing(_listing(config), config.task, config.data)
+    if listing.classes:
+        listed = as_dataset(listing, config.task)
+    else:
+        task = config.task.replace(attributes=listing.attributes)
+        listed = Dataset(listing.table, task, np.zeros(0), str(listing.source), listing.left_out)
     held = [split for split in SPLITS if (listed.table["split"] == split).any()]
     if held and "evaluate" not in config.data.model_fields_set:
         data = config.data.model_copy(update={"evaluate": held[-1]})

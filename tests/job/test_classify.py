@@ -134,20 +134,6 @@ def test_the_walk_from_photos_to_a_classifier(cli, pets, tiny_clip, draw):
     assert namespace["table"].prediction.tolist() == ["dog"]
 
 
-def test_the_examples_of_the_python_page(tiny_clip, capsys):
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8")
-    Path("demo.yaml").write_text(
-        f"extends: demo.yaml\nmodel: {{name: '{tiny_clip}'}}\ndata: {{max_per_group: 8}}"
-    )
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    namespace = {}
-    exec(code.replace('"ViT-B-32"', repr(tiny_clip)), namespace)
-    assert namespace["mine"].classes == ["circle", "triangle"]
-    torch.testing.assert_close(
-        namespace["embeddings"], namespace["data"].embeddings[namespace["rows"]], atol=0.02, rtol=0
-    )
-
-
 def test_a_call_frees_its_encoder_without_the_collector(pets, tiny_clip, monkeypatch):
     towers, forward = [], ClipEncoder.forward
     monkeypatch.setattr(

@@ -1,1 +1,5 @@
-"""The frozen LightningModules, and the weights behind them."""
+"""The pretrained models.
+
+clip and blip are the LightningModules. A backbone comes from_open_clip (whose checkpoints it reads)
+or from_transformers. fast is the one way in for clip_swaps and blip_swaps.
+"""

@@ -34,14 +34,13 @@ from lightning_clip.utils.errors import UserError, some, suggest
 CONFIG = "open_clip_config.json"
 SCRATCH = "scratch"  # in place of a tag: the architecture as named, and open_clip's preprocessing
 
-Settings = dict[str, Any]
-
 # What torch.compile, DDP, FSDP, activation checkpointing and Fabric add to the names, at any depth.
 WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_\w+_module)\.")
 # Embeddings depend on none of these, and files differ in whether they have them.
 UNUSED = re.compile(r"logit_(scale|bias)|input_resolution|context_length|vocab_size|.*position_ids")
 MAIN = "state_dict."  # open_clip takes the model under this key before others, such as an EMA
 
+Settings = dict[str, Any]
 Weights = dict[str, Tensor]
 
 

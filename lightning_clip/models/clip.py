@@ -14,13 +14,14 @@ from lightning_clip.config.load import load_config
 from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.models.base import ImageModule, Images, InFloat32, Normalise
 from lightning_clip.models.fast import Swaps, float32_copy, probe_pixels, speed_up
+from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest, exact_convolutions
 
 
 class ClipEncoder(ImageModule):
     """Images to unit embeddings [B, D] in float32. It starts frozen."""
 
-    width: int  # D
+    width: int  # D; a run's encoder does without
 
     _for_floats = " Floats that are normalised already go to embed_normalised."
 
@@ -68,6 +69,8 @@ class ClipEncoder(ImageModule):
 
     def embed_normalised(self, pixels: Tensor) -> Tensor:
         """For floats [B, 3, H, W] from the transform of the model's own library."""
+        if not pixels.is_floating_point():
+            raise UserError(f"The pixels are {pixels.dtype}, so not normalised. Call the encoder.")
         if not len(pixels):  # as on a rank that has no image; the towers cannot reshape it
             return self.embed_normalised(pixels.new_zeros(1, *pixels.shape[1:]))[:0]
         tower = self.tower

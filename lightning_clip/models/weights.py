@@ -21,12 +21,12 @@ HUB_TIMEOUT_SECONDS = 10
 GET_IT_AGAIN = "Get the model's files again."
 CHECK_THE_NAME = f"Check the name. {HOW_TO_GO_OFFLINE}"
 
-T = TypeVar("T")
-
 # Embedding tables are padded, and tokenizers have spare tokens that their model never learnt.
 SPARE_TOKENS = 256
 MIN_SHARE_OF_TABLE = 0.9
 MIN_WORDS = 3  # one that was made up may count a space or two as words
+
+T = TypeVar("T")
 
 
 def fetch(source: str, load: Callable[..., T], part: str = "") -> T:

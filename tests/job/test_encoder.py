@@ -100,6 +100,8 @@ def test_floats_are_never_guessed_at(tiny_clip, images):
             encoder(batch)
     with pytest.raises(UserError, match="under 'images'"):
         encoder({"image": pixels})
+    with pytest.raises(UserError, match="not normalised"):
+        encoder.embed_normalised(pixels)
     assert_close(encoder.embed_normalised(normalised), stock(tiny_clip, images))
     encoder.embed_normalised(normalised.requires_grad_())[0, 0].backward()
     assert normalised.grad[0].any()

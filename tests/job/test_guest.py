@@ -25,6 +25,7 @@ from lightning_clip import classify, classify_embeddings, embed, fit, predict
 from lightning_clip.utils.guest import as_guest
 
 assert random.getstate() == unused, "the first use of a call drew a random number"
+import open_clip  # through timm it imports wandb, which wraps the streams as it loads
 logging.basicConfig(level=logging.INFO)  # which turns the progress bars on
 loggers = [logging.root, *map(logging.getLogger, ["lightning_clip", "lightning.pytorch", "wandb"])]
 

@@ -204,3 +204,10 @@ def test_where_a_swap_does_not_fit_the_stock_model_runs(
             assert_close(encoder(stack(encoder.preprocess, images)), stock(tiny_clip, images))
     assert not swapped
     assert caplog.text.count("The fast path is left out") == 2
+
+
+def test_a_resnet_that_falls_back_in_a_run_is_not_left_wholly_in_bf16(names, images):
+    backbone = load_backbone(ModelConfig(name=names["resnet"]), Path("cache"))
+    backbone.swaps = lambda tower: tower.renamed
+    encoder = ClipEncoder(backbone).to(torch.bfloat16)
+    assert_close(encoder(stack(encoder.preprocess, images)), stock(names["resnet"], images))

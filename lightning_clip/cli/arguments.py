@@ -67,6 +67,21 @@ COMMANDS = {
         (*FITTING, "sweep"),
         needs_data=True,
     ),
+    "compare": Command(
+        "studies.compare:run",
+        "run predict for several configs and seeds, and collect the table",
+        (*(name for name in FITTING if name not in ("seed", "output_dir")), "report"),
+        {
+            "--seeds": {"help": "by default, each config's own", "type": int, "nargs": "+"},
+            "--output": _path(
+                "where the runs and tables go; by default, runs/compare",
+                default=Path("runs/compare"),
+            ),
+            "--rerun": {"help": "repeat the runs that are finished", "action": "store_true"},
+        },
+        needs_data=True,
+        many_configs=True,
+    ),
     "collect": Command(
         "studies.collect.command:run",
         "gather runs into one table: CSV, Markdown and LaTeX",

@@ -72,7 +72,7 @@ def check(config: Config) -> None:
 def send(config: Config, *entries: Entry) -> None:
     """Log a run for each entry, under output_dir/wandb. Write the results to disk first."""
     if (mode := mode_of(config)) != "disabled":
-        _call(partial(_send, mode, config, entries))
+        _call(partial(_send, mode, config, entries), "lightning.pytorch.loggers")
 
 
 def shareable_config(config: Config) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def import_wandb() -> ModuleType:
     return wandb
 
 
-def _call(work: Callable[[], None]) -> None:
+def _call(work: Callable[[], None], *torch_modules: str) -> None:
     """In a process of its own, unless this one is ours alone.
 
     W&B leaves hooks, threads and a service behind. WandbLogger takes over any run that is open,
@@ -121,7 +121,7 @@ def _call(work: Callable[[], None]) -> None:
     environment = {k: v for k, v in os.environ.items() if not k.startswith(CALLERS_RUN)}
     if callers_run and (key := callers_run.settings.api_key):  # which code alone may have given
         environment |= {"WANDB_BASE_URL": callers_run.settings.base_url, "WANDB_API_KEY": key}
-    if status := run_apart(work, environment | {"RANK": "0"}):
+    if status := run_apart(work, environment | {"RANK": "0"}, *torch_modules):
         log.warning("W&B's process stopped with status %d. The results do not need it.", status)
 
 

@@ -61,8 +61,8 @@ def test_it_gives_what_single_runs_give_and_loads_the_model_once(compare, predic
     monkeypatch.setattr(pipeline, "predict", ORIGINAL)
     predict(*options, "--seed", 1)
     alone = Path("out/metrics.json").read_bytes()
-    assert Path("paper/pets/seed-1/metrics.json").read_bytes() == alone
-    assert Path("paper/pets/seed-0/metrics.json").read_bytes() != alone
+    assert Path("paper/pets-seed1/metrics.json").read_bytes() == alone
+    assert Path("paper/pets-seed0/metrics.json").read_bytes() != alone
 
 
 def test_only_runs_whose_inputs_changed_are_repeated(compare, pets, draw):
@@ -77,7 +77,7 @@ def test_only_runs_whose_inputs_changed_are_repeated(compare, pets, draw):
     assert ran() == ["pets 0"]
     draw(1000).save("cars/test.0.png")
     assert ran() == ["cars 0"]
-    Path("paper/pets/seed-0/predictions.parquet").unlink()
+    Path("paper/pets-seed0/predictions.parquet").unlink()
     assert ran() == ["pets 0"]
     assert ran("--rerun") == ran("--task.class_prompts", "a {class}") == ["pets 0", "cars 0"]
 
@@ -94,14 +94,14 @@ def test_a_failed_run_loses_no_other_and_is_tried_again(compare, monkeypatch):
     predict = pipeline.predict
 
     def failing(config, backbone):
-        if config.output_dir.match("pets/seed-0"):
+        if config.output_dir.match("pets-seed0"):
             raise UserError("the disk is away")
         return predict(config, backbone)
 
     with monkeypatch.context() as patch:
         patch.setattr(pipeline, "predict", failing)
         done = compare()
-    assert "pets/seed-0 failed: the disk is away" in done.err
+    assert "pets-seed0 failed: the disk is away" in done.err
     assert "1 of 4 runs failed" in done.error
     assert pd.read_csv("paper/table.csv")["seeds"].tolist() == [1, 2]
     again = compare()
@@ -114,7 +114,7 @@ def test_a_plug_in_that_fails_or_is_edited_runs_again(compare, monkeypatch):
     options = ("--config", "pets.yaml", "--methods", "[zero_shot, compared.Own]")
     done = compare(*options)
     assert "unlucky" in done.err
-    assert "pets/seed-1" in done.error
+    assert "pets-seed1" in done.error
     seeds = pd.read_csv("paper/table.csv").set_index("method")["seeds"]
     assert seeds.to_dict() == {"zero_shot": 2, "compared.Own": 1}
     assert compare(*options).ran == ["pets 1"]
@@ -130,4 +130,4 @@ def test_configs_of_one_name_get_a_folder_and_a_column_each(compare):
     assert compare("--config", "long/config.yaml", "short/config.yaml", seeds=[3]).error is None
     names = pd.read_csv("paper/table.csv")["dataset"].tolist()
     assert names == ["pets [long-config]", "pets [short-config]"]
-    assert json.loads(Path("paper/long-config/seed-3/metrics.json").read_bytes())["methods"]
+    assert json.loads(Path("paper/long-config-seed3/metrics.json").read_bytes())["methods"]

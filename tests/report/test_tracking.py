@@ -192,7 +192,7 @@ def test_a_service_that_dies_is_only_a_warning(tmp_path, monkeypatch, caplog):
 
 def test_a_rank_in_the_environment_does_not_silence_the_logger(tmp_path, monkeypatch):
     ranks = []
-    monkeypatch.setattr(tracking, "run_apart", lambda _, variables: ranks.append(variables["RANK"]))
+    monkeypatch.setattr(tracking, "run_apart", lambda _, given, *__: ranks.append(given["RANK"]))
     monkeypatch.setattr("lightning.fabric.utilities.rank_zero_only.rank", 1)
     tracking.send(Config(output_dir=tmp_path), ENTRY)
     assert ranks == ["0"]

@@ -3,6 +3,7 @@ import re
 import shutil
 import statistics
 import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -161,3 +162,14 @@ def test_1_and_1_point_0_are_one_setting(add_run, tmp_path):
     add_run("whole", 0.5, settings={"dat": {"lambda_": 1}})
     add_run("decimal", 0.7, settings={"dat": {"lambda_": 1.0}}, seed=1)
     assert collect([tmp_path / "runs"])["seeds"].tolist() == [2]
+
+
+def test_collect_and_coverage_import_no_torch(add_run, tmp_path):
+    code = (
+        "import sys, lightning_clip.studies.coverage.command\n"
+        "from lightning_clip.cli.main import main\n"
+        "main(['collect', sys.argv[1], '--output', sys.argv[2]])\n"
+        "assert 'torch' not in sys.modules"
+    )
+    words = [sys.executable, "-c", code, add_run("a", 0.5), tmp_path]
+    subprocess.run(words, check=True, timeout=120)

@@ -94,8 +94,8 @@ def _distinct(
 
 
 def _run_name(folder: Path) -> str:
-    """`compare` names a run CONFIG/seed-N."""
-    return folder.parent.name if re.fullmatch(r"seed-\d+", folder.name) else folder.name
+    """Without the seed that `compare` adds."""
+    return re.sub(r"-seed\d+$", "", folder.name)
 
 
 def _titles(methods: list[str]) -> dict[str, str]:

@@ -145,7 +145,7 @@ def test_the_examples_of_the_config_page():
     flags = shlex.split(" ".join(re.findall(r"^\| `(--.*?)` \|", page, re.MULTILINE)))
     assert configure(birds).settings["dat"]["k"] == "5"
     config = configure(birds, *flags)
-    assert (config.data.root, config.methods) == (str(Path.cwd() / "birds"), ["dat", "balanced"])
+    assert (config.data.root, config.methods) == (str(Path.cwd() / "birds"), ["all"])
     tasks = configure(pets).task, configure(scans).task
     prompts = [*tasks[0].class_texts(), *tasks[0].attribute_texts(), tasks[1].class_texts()[1]]
     assert all(f'"{text}"' in page for texts in prompts for text in texts)

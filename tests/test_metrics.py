@@ -99,6 +99,15 @@ def test_bad_batches_are_refused(batch, message):
         GroupAccuracy(2, 2).update(*map(torch.tensor, batch))
 
 
+def test_it_goes_on_after_a_reset_in_inference_mode_and_takes_an_empty_batch():
+    metric, none = GroupAccuracy(2), torch.empty(0, dtype=torch.int64)
+    with torch.inference_mode():
+        metric.reset()
+    metric.update(torch.empty(0, 2), none)
+    metric.update(torch.tensor([0, 0]), torch.tensor([0, 1]))
+    assert metric.compute()["mean"] == 0.5
+
+
 def test_it_logs_from_a_trainer():
     from lightning import LightningModule, Trainer
 

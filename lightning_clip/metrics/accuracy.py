@@ -134,8 +134,10 @@ class GroupAccuracy(Metric):
         scored = labels >= 0
         cells = labels.long() * columns + attributes.long() % columns  # -1: the last column
         found = accuracy_by_group((predictions == labels)[scored], cells[scored])
-        self.hits.view(-1).index_add_(0, found.groups, found.hits)
-        self.counts.view(-1).index_add_(0, found.groups, found.counts)
+        # Not in place: a reset during `trainer.test` leaves inference tensors, which `fit` meets.
+        at = (found.groups // columns, found.groups % columns)
+        self.hits = self.hits.index_put(at, found.hits, accumulate=True)
+        self.counts = self.counts.index_put(at, found.counts, accumulate=True)
 
     def compute(self) -> dict[str, Tensor]:
         hits, counts = self.hits.cpu().numpy(), self.counts.cpu().numpy()

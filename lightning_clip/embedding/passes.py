@@ -35,6 +35,10 @@ from lightning_clip.utils.launchers import own_cores
 PATIENCE = timedelta(days=7)  # a rank may wait out another's download or slower share
 OUTER_JOB = {"LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT"}
 """The variables by which Lightning would take our ranks for those of another job."""
+AFTER_A_STOP = (
+    "perhaps for lack of memory. Lower trainer.devices or data.batch_size, and run again: "
+    "finished work is kept."
+)
 
 FLUSH_SECONDS = 20  # all that a killed run loses
 FLUSH_IMAGES = 8192
@@ -61,10 +65,7 @@ class Pass:
         environment = {name: os.environ[name] for name in os.environ.keys() - OUTER_JOB}
         environment["OMP_NUM_THREADS"] = str(min(cores, torch.get_num_threads()))
         if status := run_apart(self._run_rank, environment, __name__):
-            raise UserError(
-                f"A rank was stopped (status {status}), perhaps for lack of memory. Lower "
-                "trainer.devices or data.batch_size, and run again: finished work is kept."
-            )
+            raise UserError(f"A rank was stopped (status {status}), {AFTER_A_STOP}")
 
     @quiet_lightning()
     def _run_rank(self) -> None:
@@ -73,7 +74,10 @@ class Pass:
         # gloo also for GPUs: ranks send each other little, and NCCL would not notice a dead one.
         ddp = DDPStrategy(timeout=PATIENCE, process_group_backend="gloo")
         self._predict(ddp)
-        ddp.barrier()  # the others are stopped once rank 0 has left
+        try:
+            ddp.barrier()  # the others are stopped once rank 0 has left
+        except RuntimeError as error:
+            raise UserError(f"A rank was stopped, {AFTER_A_STOP}") from error
 
     def _predict(self, strategy: DDPStrategy | str = "auto") -> None:
         writer = CacheWriter(self.caches, self.description, self.total)

@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import tarfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from math import ceil
 from pathlib import Path
+from threading import Thread
 
 import numpy as np
 import pandas as pd
@@ -71,6 +74,26 @@ def test_batches_hold_the_users_pixels_labels_and_keys(cli, pets):
     assert keys_of(chosen.predict_dataloader()) == files(pets, "val")
 
 
+def test_class_folders_and_shards_at_a_url(cli, pets, monkeypatch):
+    for row in pets.itertuples():
+        Path("folders", row.split, row.label).mkdir(parents=True, exist_ok=True)
+        shutil.copy(f"pets/{row.file}", Path("folders", row.split, row.label))
+    cli("pack", "--data.root", "folders", "--output", "shards")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        roots = ("folders", f"http://127.0.0.1:{server.server_port}/shards")
+        try:
+            modules = [ShardDataModule(root, pil_to_tensor) for root in roots]
+        finally:
+            server.shutdown()
+    for data in modules:
+        (batch,) = data.val_dataloader()
+        assert [key[:7] for key in batch["keys"]] == ["val/cat"] * 4 + ["val/dog"] * 4
+        assert batch["labels"].tolist() == [0] * 4 + [1] * 4
+        assert (data.attributes, batch["attributes"].unique().tolist()) == ([], [-1])
+
+
 def test_a_drawn_split_and_the_indices_are_those_of_predict(pets):
     pets.drop(columns="split").to_csv("pets/metadata.csv", index=False)
     options = {"seed": 3, "task": {"classes": ["dog", "cat"]}}
@@ -120,7 +143,7 @@ def test_unreadable_images_are_named_before_any_batch(pets, caplog):
     assert len(data.train_dataloader()) == len(keys_of(data.train_dataloader())) == 23
 
 
-def test_images_without_labels(cli, pets):
+def test_images_without_labels(pets):
     pets.assign(label=pets.label.mask(pets.index < 3)).to_csv("pets/metadata.csv", index=False)
     train = ShardDataModule("pets", pil_to_tensor, batch_size=24).train_dataloader()
     assert (next(iter(train))["labels"] == -1).sum() == 3
@@ -134,6 +157,9 @@ def test_images_without_labels(cli, pets):
     assert data.classes == []
     with pytest.raises(UserError, match="no train images, only 'test'"):
         data.train_dataloader()
+    with tarfile.open("bare.tar", "w") as shard:
+        shard.add("pets/val.0.png", "one.png")
+    assert keys_of(ShardDataModule("bare.tar", pil_to_tensor).predict_dataloader()) == ["one"]
 
 
 class Recorder(LightningModule):
@@ -191,6 +217,7 @@ RANKS = """
 import json, sys, torch
 from pathlib import Path
 from lightning import LightningModule, Trainer
+from torchmetrics import SumMetric
 from torchvision.transforms.functional import pil_to_tensor
 from lightning_clip import GroupAccuracy, ShardDataModule
 
@@ -198,7 +225,7 @@ class Model(LightningModule):
     def __init__(self):
         super().__init__()
         self.head = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 2))
-        self.accuracy = GroupAccuracy(2, 2)
+        self.accuracy, self.count = GroupAccuracy(2, 2), SumMetric()
 
     def note(self, batch):
         stage = self.trainer.state.stage.value
@@ -213,6 +240,8 @@ class Model(LightningModule):
         self.note(batch)
         self.accuracy.update(batch["labels"] * 0, batch["labels"], batch["attributes"])
         size = len(batch["keys"])
+        self.count.update(size)
+        self.log("count", self.count, batch_size=size)
         self.log("size", float(size), on_step=True, on_epoch=True, sync_dist=True, batch_size=size)
 
     test_step, predict_step = validation_step, note
@@ -279,4 +308,4 @@ def test_two_real_ranks(pets, start, strategy, workers):
         return
     assert np.concatenate(seen("test")).tolist() == files(table, "test")
     assert np.concatenate(seen("predict")).tolist() == table.file.tolist()
-    assert result["mean"] == pytest.approx(5 / 9)
+    assert (result["count"], result["mean"]) == (9, pytest.approx(5 / 9))

@@ -20,7 +20,7 @@ import atexit, builtins, gc, logging, multiprocessing, os, random, signal, sys, 
 from pathlib import Path
 import matplotlib, numpy as np, torch, tqdm
 unused = random.getstate()
-from lightning_clip import Classifier, ClipEncoder, UserError
+from lightning_clip import Classifier, ClipEncoder, ShardDataModule, UserError
 from lightning_clip import classify, classify_embeddings, embed, fit, predict
 from lightning_clip.utils.guest import as_guest
 
@@ -83,6 +83,7 @@ unchanged(fitted.save, "saved")
 unchanged(classify_embeddings, unchanged(Classifier.load, "saved"), embeddings)
 unchanged(classify, fitted, "pets")
 unchanged(ClipEncoder.from_pretrained, sys.argv[1])
+unchanged(ShardDataModule, "pets", np.array, cache_dir="third")
 unchanged(show_a_librarys_bar)
 assert unchanged(fail)
 """

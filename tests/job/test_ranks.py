@@ -1,6 +1,7 @@
 """Real processes over gloo."""
 
 import json
+import re
 import socket
 from importlib import import_module
 from pathlib import Path
@@ -114,18 +115,27 @@ from lightning_clip import ClipEncoder, UserError
 class Failing(ClipEncoder):
     def forward(self, pixels):
         if os.environ["LOCAL_RANK"] == "1":
-            raise UserError("planted fault")
+            exec(os.environ["FAULT"])
         return super().forward(pixels)
 """
 
 
-def test_a_fault_on_one_rank_ends_the_job_with_its_message(cli, pets, monkeypatch):
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise UserError('planted fault')", "error: planted fault$"),
+        ("os._exit(9)", "error: A rank was stopped.* finished work is kept.$"),
+    ],
+    ids=["raised", "dead"],
+)
+def test_a_fault_on_one_rank_ends_the_job_with_one_line(cli, pets, monkeypatch, fault, message):
+    monkeypatch.setenv("FAULT", fault)
     Path("failing.py").write_text(FAILING_RANK)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(
         "lightning_clip.embedding.images.ClipEncoder", import_module("failing").Failing
     )
-    assert cli(*PREDICT, "--trainer.devices", 2).error == "error: planted fault"
+    assert re.match(message, cli(*PREDICT, "--trainer.devices", 2).error)
     assert not Path("many/metrics.json").exists()
 
 
@@ -151,3 +161,13 @@ def test_spawned_workers_backslashes_a_cp1252_console_and_no_triton(pets, start)
     finish(start("windows.py", *PREDICT, *options, PYTHONIOENCODING="cp1252"))
     groups = json.loads(Path("many/metrics.json").read_bytes())["methods"]["dat"]["groups"]
     assert groups["猫/indoors"]["count"] == 4
+
+
+def test_lightning_keeps_none_of_the_outputs_that_go_to_the_cache(predict, monkeypatch):
+    kept = []
+    monkeypatch.setattr(
+        "lightning_clip.embedding.passes.CacheWriter.on_predict_epoch_end",
+        lambda _, trainer, __: kept.append(trainer.predict_loop.predictions),
+    )
+    assert len(predict()) == 16
+    assert kept == [[]]

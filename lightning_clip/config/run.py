@@ -5,7 +5,14 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from platformdirs import user_cache_path
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.section import LocalPath, Location, ModelName, Section, Split
@@ -31,8 +38,8 @@ class DataConfig(Section):
     """The column with each image's path from root, or its key in the shards."""
     label_column: str = "label"
     """The column with the class, as a name or an index."""
-    attribute_column: str = "attribute"
-    """The column with the spurious attribute, as a name or an index."""
+    attribute_column: str | list[str] = "attribute"
+    """The column with the spurious attribute, or a list of columns to combine. See task.bins."""
     split_column: str = "split"
     """The column that says train, val or test."""
     split_fractions: tuple[NonNegativeFloat, NonNegativeFloat, PositiveFloat] = (0.5, 0.2, 0.3)
@@ -50,6 +57,15 @@ class DataConfig(Section):
     num_workers: NonNegativeInt | None = None
     """Decoding processes per device. By default, chosen for the machine and the job."""
 
+    @field_validator("attribute_column")
+    @classmethod
+    def _check_columns(cls, names: str | list[str]) -> str | list[str]:
+        if isinstance(names, str):
+            return names
+        if not names or len({name.casefold() for name in names}) < len(names):
+            raise ValueError(f"got {names}; name at least one column, and each only once")
+        return names if len(names) > 1 else names[0]
+
     @property
     def source(self) -> str | None:
         """What names the data."""
@@ -57,8 +73,15 @@ class DataConfig(Section):
 
     @property
     def columns(self) -> dict[str, str]:
-        """The column for each of `ROLES`."""
-        return {role: getattr(self, f"{role}_column") for role in ROLES}
+        """The column for each of `ROLES` that has a single one."""
+        named = {role: getattr(self, f"{role}_column") for role in ROLES}
+        return {role: name for role, name in named.items() if isinstance(name, str)}
+
+    @property
+    def attribute_parts(self) -> dict[str, str]:
+        """The attribute's columns, if it has several, by their names in a reader's listing."""
+        names = [] if isinstance(self.attribute_column, str) else self.attribute_column
+        return {f"_attribute {at}": name for at, name in enumerate(names)}
 
 
 class ModelConfig(Section):

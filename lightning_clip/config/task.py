@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from lightning_clip.config.section import Section
 from lightning_clip.utils.errors import some, suggest
@@ -38,6 +38,8 @@ class Task(Section):
     """Class names. By default, those found in the data."""
     attributes: list[str] = Field(default_factory=list)
     """Values of the spurious attribute. By default, those found in the data."""
+    bins: dict[str, list[FiniteFloat]] = Field(default_factory=dict)
+    """Where to cut a numeric attribute column, as in {age: [30, 60]}. [] keeps each value."""
     phrases: dict[str, str] = Field(default_factory=dict)
     """The words that stand for a class or attribute in prompts, where its name will not do."""
     class_prompts: Wording = Field(default=["a photo of a {class}."])
@@ -69,6 +71,9 @@ class Task(Section):
                 raise ValueError(f"{option} lists {some(repeated)} twice")
         if len(self.classes) == 1:
             raise ValueError("classes needs at least two names")
+        for column, edges in self.bins.items():
+            if edges != sorted(set(edges)):
+                raise ValueError(f"bins: the edges of {column!r} must rise, as in [30, 60]")
         class_wordings = {f"prompt_sets.{name}": w for name, w in self.prompt_sets.items()}
         class_wordings |= {"class_prompts": self.class_prompts}
         for option, wording in class_wordings.items():
@@ -92,11 +97,19 @@ class Task(Section):
         finer = [[name for names in mapping.values() for name in names] for mapping in mappings]
         phrases = {
             name: words
-            for names in (*finer, self.attributes, self.classes)
+            for names in (*finer, [] if self.bins else self.attributes, self.classes)
             for name, words in zip(names, as_words(names), strict=True)
             if words != name
         }
         return self.replace(phrases=phrases | self.phrases) if phrases else self
+
+    @property
+    def has_attribute_words(self) -> bool:
+        """Bins and codes, such as "age under 30" and "Male=1", need words from the user."""
+        is_worded = isinstance(self.attribute_prompts, dict) or all(
+            name in self.phrases for name in self.attributes
+        )
+        return bool(self.attributes) and (is_worded or not self.bins)
 
     def phrase(self, name: str) -> str:
         return self.phrases.get(name, name)
@@ -110,7 +123,9 @@ class Task(Section):
         return [self._texts(self.attribute_prompts, name) for name in self.attributes]
 
     def group_texts(self) -> list[list[str]]:
-        """[C * M][prompts], the attribute varying fastest."""
+        """[C * M][prompts], the attribute varying fastest. Without words for it, the class's."""
+        if not self.has_attribute_words:
+            return [texts for texts in self.class_texts() for _ in self.attributes]
         return [
             [fill(template, self.phrase(y), self.phrase(a)) for template in self.group_prompts]
             for y in self.classes

@@ -71,6 +71,17 @@ def label_indices(listing: Listing, role: Role, given: list[str]) -> tuple[np.nd
     return indices, names
 
 
+def value_indices(listing: Listing) -> tuple[np.ndarray, list[str]]:
+    """The same for one of the attribute's several columns. No list can settle a doubt about its
+    values, so one that may be a name, such as "none", is a name.
+    """
+    codes, uniques = pd.factorize(listing.table["attribute"])
+    others = {_loose(value) for value in uniques if value} - BLANKS - BLANKS_OR_NAMES
+    blanks = {"", *(blank for blank in BLANKS if not _is_like(blank, others))}
+    names = _names_among([v for v in uniques if _loose(v) not in blanks], listing, "attribute")
+    return pd.Index(names).get_indexer([plain_name(value) for value in uniques])[codes], names
+
+
 def is_blank(values: pd.Series) -> pd.Series:
     """Whether each text is empty or one of the ways to say so, such as NA."""
     blanks = {"", *BLANKS, *BLANKS_OR_NAMES}

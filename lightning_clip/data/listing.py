@@ -23,12 +23,14 @@ class Listing:
     `table` has `key`, the location columns of `Dataset`, the user's further columns, and whichever
     of `label`, `attribute` and `split` the data has. Labels are text as the user wrote it, or
     integers where the format defines them as indices. `_row` is the row in a metadata file.
+    An attribute of several columns has those of `DataConfig.attribute_parts` in its place.
     """
 
     table: pd.DataFrame
     source: Path | str  # what messages point to
     classes: list[str] = field(default_factory=list)  # the names that the data itself declares
     attributes: list[str] = field(default_factory=list)
+    bins: dict[str, list[float]] = field(default_factory=dict)  # as `Task.bins`
     phrases: dict[str, str] = field(default_factory=dict)
     class_prompts: list[str] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)  # a plain reason -> keys
@@ -58,6 +60,8 @@ def with_roles(table: pd.DataFrame, data: DataConfig, source: Path | str) -> pd.
         elif found := find_column(table.columns, name):
             chosen[role] = found
     used = [column for column in chosen.values() if column != data.unit]
+    for part, name in data.attribute_parts.items():
+        chosen[part] = need_column(table, name, source, "Set data.attribute_column.")
     further = table.drop(columns=used).rename(columns=unreserved)
     return further.assign(**{role: table[column] for role, column in chosen.items()})
 

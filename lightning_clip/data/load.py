@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from lightning_clip.config.run import Config, DataConfig
 from lightning_clip.config.section import SPLITS
 from lightning_clip.config.task import Task
+from lightning_clip.data.attributes import index_attributes
 from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import UNDRAWN, Copies, Dataset, copies_in
 from lightning_clip.data.labels import label_indices
@@ -30,6 +31,7 @@ from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some, suggest
 
 CODE = re.compile(r"(class|label|category|[cn])?[-_ ]?\d+", re.IGNORECASE)  # n01440764 is WordNet's
+ARGUMENTS = "The input of fit"
 
 
 def list_dataset(config: Config) -> Dataset:
@@ -77,7 +79,7 @@ def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) 
     if (table["split"] == "").all():
         table["split"] = "train"
     data = DataConfig(unit="group" if "group" in table else None)
-    return as_dataset(index_listing(Listing(table, "The arguments"), task, data), task)
+    return as_dataset(index_listing(Listing(table, ARGUMENTS), task, data), task)
 
 
 def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
@@ -85,17 +87,16 @@ def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
     listing = replace(listing, table=listing.table.reset_index(drop=True))
     _check_images(listing)
     labels, classes = label_indices(listing, "label", task.classes)
-    attributes, attribute_names = label_indices(listing, "attribute", task.attributes)
+    listing = index_attributes(listing, task, data)
     units = unit_names(listing.table, listing.source, data)
     table = listing.table.assign(
         label=labels,
-        attribute=attributes,
         split=given_splits(listing, units, data),
         unit=number_units(units, listing.table["key"]),
     ).drop(columns="_row", errors="ignore")
     first = ["key", "label", "attribute", "split", "unit"]
     table = table[[*first, *table.columns.drop(first)]]
-    return replace(listing, table=table, classes=classes, attributes=attribute_names)
+    return replace(listing, table=table, classes=classes)
 
 
 def as_dataset(indexed: Listing, task: Task) -> Dataset:
@@ -140,9 +141,11 @@ def _complete_task(task: Task, listing: Listing) -> Task:
             "each its words in task.phrases."
         )
     for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
-        if names and (listing.table[role] < 0).all():
+        if names and (listing.table[role] < 0).all() and listing.source != ARGUMENTS:
             log.warning(f"{listing.source} has no {role}s. If it should, set data.{role}_column.")
     changes: dict[str, object] = {"classes": listing.classes, "attributes": listing.attributes}
+    if listing.bins or task.bins:
+        changes["bins"] = listing.bins
     if listing.phrases:
         changes["phrases"] = listing.phrases | task.phrases
     if listing.class_prompts and "class_prompts" not in task.model_fields_set:

@@ -105,6 +105,12 @@ def test_celeba(images, marks, splits, form, root, touch, load, named):
     ]
     by_age = load(root, {"attributes": ["old", "young"]}, "celeba", attribute_column="Young")
     assert by_age.table["attribute"].tolist() == [1, 1, 0]
+    both = named(load(root, shipped="celeba", attribute_column=["Male", "Young"]))
+    assert [row[1] for row in both.values()] == [
+        "female, Young=1",
+        "male, Young=1",
+        "female, Young=0",
+    ]
     (root / name).write_text(splits_text.replace("2.jpg", "4.jpg"))
     with pytest.raises(UserError, match=r"one split for '2\.jpg'"):
         load(root, shipped="celeba")

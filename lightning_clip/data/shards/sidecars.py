@@ -39,6 +39,7 @@ class Versioned(BaseModel):
 class Pack(Versioned):
     classes: list[str] = []
     attributes: list[str] = []
+    bins: dict[str, list[float]] = {}
     columns: dict[str, str] = {}  # the column that label, attribute and split each came from
     shards: dict[Annotated[str, AfterValidator(_inside)], NonNegativeInt]
 
@@ -115,7 +116,7 @@ def with_declared_names(listing: Listing, folder: Path) -> Listing:
     """The listing with the names and templates that lie beside its shards."""
     top = top_folder(folder)
     if pack := read_pack(top):
-        return replace(listing, classes=pack.classes, attributes=pack.attributes)
+        return replace(listing, classes=pack.classes, attributes=pack.attributes, bins=pack.bins)
     kind = "".join(_lines(top / DATASET_TYPE)).lower()
     if kind not in ("", "classification"):
         raise UserError(

@@ -145,11 +145,15 @@ def export(listing: Listing, output: Path, data: DataConfig) -> dict[str, int]:
             raise UserError(f"{name_unreadable(faults)} {HOW_TO_SKIP}")
         if faults:
             log.warning("%s They are left out.", name_unreadable(faults))
+        columns = data.columns
+        if listing.bins.get(columns.get("attribute", "")):  # its numbers are a further column
+            del columns["attribute"]
         pack = Pack(
             version=PACK_VERSION,
             classes=listing.classes,
             attributes=listing.attributes,
-            columns=data.columns,
+            bins=listing.bins,
+            columns=columns,
             shards=counts,
         )
         (staged / PACK_FILE).write_text(pack.model_dump_json(indent=1), "utf-8")

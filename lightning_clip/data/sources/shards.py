@@ -155,6 +155,10 @@ def _listing(shards: ShardSet, metadata: Path | None, root: Root) -> Listing:
     table = table.assign(split=splits, **samples, _row=rows)
     listing = Listing(table, source, left_out={"a row that matches no sample": unmatched})
     listing = sidecars.with_declared_names(listing, shards.folder)
+    if data.attribute_column != "attribute":  # the packed names are of another column
+        used = [*root.data.columns.values(), *root.data.attribute_parts.values()]
+        bins = {name: edges for name, edges in listing.bins.items() if name in used}
+        listing = replace(listing, attributes=[], bins=bins)
     if data.label_column == "cls" and (names := listing.classes or root.config.task.classes):
         is_name = table["label"].isin(set(names) - {"-1"})
         indices = table["label"].mask(is_blank(table["label"]) & ~is_name, "-1")
@@ -165,11 +169,17 @@ def _listing(shards: ShardSet, metadata: Path | None, root: Root) -> Listing:
 
 def _with_shard_columns(data: DataConfig, fields: pd.DataFrame, pack: Pack | None) -> DataConfig:
     """`cls` stands in for a label. `pack` renames columns, and the same config must still work."""
-    changes = {}
+    changes: dict[str, object] = {}
     if pack:
         for role, name in data.columns.items():
             further = find_column(fields.columns, unreserved(name)) or name
             changes[f"{role}_column"] = role if name in (role, pack.columns.get(role)) else further
+        if data.attribute_parts:
+            roles = {name: role for role, name in pack.columns.items()}
+            changes["attribute_column"] = [
+                find_column(fields.columns, unreserved(name)) or roles.get(name, name)
+                for name in data.attribute_column
+            ]
     elif data.label_column == "label" and "cls" in fields and not find_column(fields, "label"):
         changes["label_column"] = "cls"
     return data.model_copy(update=changes)

@@ -12,7 +12,7 @@ from lightning_clip.data.sources.known import cats, celeba, covid, fmow, waterbi
 from lightning_clip.data.sources.known.base import KnownDataset
 from lightning_clip.data.sources.known.demo import draw_demo
 from lightning_clip.data.sources.root import DEMO, Root
-from lightning_clip.data.tables import mentions_column, need_column
+from lightning_clip.data.tables import find_column, mentions_column, need_column
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 
@@ -73,6 +73,14 @@ def _possible_datasets(root: Root) -> list[KnownDataset]:
 
 def _with_chosen_columns(listing: Listing, dataset: KnownDataset, data: DataConfig) -> Listing:
     """Let the config study another column, such as CelebA's Young in place of Male."""
+    table, parts = listing.table, {}
+    for part, name in data.attribute_parts.items():
+        if find_column(["attribute", dataset.columns.get("attribute", "")], name):
+            parts[part] = table["attribute"].map(dict(enumerate(listing.attributes))).fillna("")
+        else:
+            fix = "Set data.attribute_column."
+            parts[part] = table[need_column(table, name, listing.source, fix)]
+    listing = replace(listing, table=table.assign(**parts))
     for role, name in data.columns.items():
         if name not in (role, dataset.columns.get(role)):
             column = need_column(listing.table, name, listing.source, f"Set data.{role}_column.")

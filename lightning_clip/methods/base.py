@@ -187,6 +187,12 @@ class Method(ABC):
                 f"{name} needs the values of the spurious attribute, and the task has none. "
                 f"List them in task.attributes, or take {name} out of methods."
             )
+        if not task.has_attribute_words:
+            name = method_name(self)
+            raise UserError(
+                f"{name} needs words for the attribute, and {task.attributes[0]!r} is a bin or a "
+                f"code. Give each value its words in task.phrases, or take {name} out of methods."
+            )
 
     @abstractmethod
     def fit(self, prompts: Prompts, pool: Pool) -> Self: ...

@@ -254,6 +254,8 @@ class DatStar(Dat):
     """Those of task.attribute_wordings to infer the attribute by. By default, all."""
 
     def check(self, task: Task) -> None:
+        if task.attributes and not task.attribute_wordings:
+            self.need_attributes(task)
         known = [word for words in task.attribute_wordings.values() for word in words]
         for word in self.wordings:
             if word not in known:

@@ -179,7 +179,8 @@ class PromptProbe:
         found: dict[str, Json | None] = {}
         if task.subclasses:
             found |= self._finer("subclass", prompts.subclasses, self.labels, task.classes)
-        if len(task.attributes) > 1 and self.scorer.groups.layout.over != "classes":
+        can_guess = len(task.attributes) > 1 and task.has_attribute_words
+        if can_guess and self.scorer.groups.layout.over != "classes":
             guess = self._top(prompts.attributes)[:, 0]
             found["attribute"] = self._score(guess == self.attributes, self.attributes >= 0)
             if task.subattributes:

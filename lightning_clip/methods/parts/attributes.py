@@ -29,7 +29,7 @@ def attribute_embeddings(prompts: Prompts) -> Tensor:
 
 def attribute_span(prompts: Prompts) -> Tensor:
     """[K, D] orthonormal directions in which the attributes' wordings differ."""
-    if not prompts.task.attributes:
+    if not _is_worded(prompts):
         return prompts.classes[:0]
     texts = prompts.wordings.embeddings if prompts.task.attribute_wordings else prompts.attributes
     return span_of_differences(texts)
@@ -41,7 +41,8 @@ def with_attributes(prompts: Prompts, pool: Pool) -> Pool:
     In turn, a guess gives the direction in which the attribute moves images of one class, and that
     direction gives a better guess.
     """
-    if len(prompts.task.attributes) < 2:
+    has_start = _is_worded(prompts) or (pool.attributes != UNKNOWN).any()
+    if len(prompts.task.attributes) < 2 or not has_start:
         return replace(pool, attributes=torch.zeros_like(pool.attributes))
     if (pool.attributes != UNKNOWN).all():
         return pool
@@ -58,11 +59,16 @@ def with_attributes(prompts: Prompts, pool: Pool) -> Pool:
     return replace(pool, attributes=torch.cat([guess(rows).argmax(1) for rows in parts]))
 
 
+def _is_worded(prompts: Prompts) -> bool:
+    return prompts.task.has_attribute_words or bool(prompts.task.attribute_wordings)
+
+
 def _first_directions(prompts: Prompts, pool: Pool) -> Tensor:
     """[D, M], from the known attributes if there are enough, or else from the prompts."""
     count = len(prompts.task.attributes)
     known = (pool.attributes != UNKNOWN).nonzero().flatten()
-    if pool.attributes[known].bincount(minlength=count).min() < ENOUGH_KNOWN:
+    is_scarce = pool.attributes[known].bincount(minlength=count).min() < ENOUGH_KNOWN
+    if is_scarce and _is_worded(prompts):
         return attribute_embeddings(prompts).T
     examples = pool[known[random_rows(len(known), SAMPLE, pool.seed)]]
     given = one_hot(examples.attributes, count).float()

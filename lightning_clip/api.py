@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 from lightning_clip import pipeline
 from lightning_clip.config.load import load_config
 from lightning_clip.data.load import dataset_of
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import Prompts, Queries
 from lightning_clip.methods.registry import check_methods, make_method, method_name

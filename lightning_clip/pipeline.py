@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_clip.config.run import Config
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.locations import public
-from lightning_clip.embedding.embedded import Encoded, Run
+from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.embedding.passes import single_device_trainer
 from lightning_clip.embedding.prepare import in_shards, list_images

@@ -20,7 +20,7 @@ import torch
 import transformers
 from PIL import Image
 
-from lightning_clip.config.blip import BlipConfig
+from lightning_clip.config.run import BlipConfig
 from lightning_clip.models.blip import BlipCaptioner, BlipFiles, squash
 
 PREAMBLES = [

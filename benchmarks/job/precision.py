@@ -18,7 +18,7 @@ from lightning_clip.config.load import load_config
 from lightning_clip.config.run import Config, TrainerConfig
 from lightning_clip.config.section import SPLITS
 from lightning_clip.embedding import hardware
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.registry import CATALOG, make_method
 from lightning_clip.pipeline import encode
 

@@ -20,7 +20,7 @@ from torch.nn.functional import normalize
 from lightning_clip.config.load import load_config
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import list_dataset, split_dataset
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts
 from lightning_clip.methods.parts.rows import even_rows, generator

@@ -113,7 +113,7 @@ COMMANDS = {
         (*FITTING, "coverage"),
     ),
     "cache": Command(
-        "cli.commands:run_cache",
+        "cli.cache:run",
         "show the cache's size, or clear it",
         ("cache_dir",),
         {"--clear": {"help": "remove these parts, or all", "nargs": "*", "metavar": "PART"}},

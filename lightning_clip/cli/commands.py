@@ -1,16 +1,10 @@
-"""predict, pack, download and cache. Each imports what it alone needs when it runs."""
+"""predict, pack and download. Each imports what it alone needs when it runs."""
 
 from pathlib import Path
 
-from tqdm import tqdm
-
 from lightning_clip.config.run import Config
-from lightning_clip.utils.cache_upkeep import clear_part, size_of_part
-from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import source_lock
-from lightning_clip.utils.errors import UserError, some, suggest
 from lightning_clip.utils.files import check_writable
-from lightning_clip.utils.versions import PARTS
 
 
 def run_predict(config: Config) -> None:
@@ -58,19 +52,3 @@ def run_download(config: Config) -> None:
 
         LanguageModel(name)
         print(f"Language model: {name}")
-
-
-def run_cache(config: Config, clear: list[str] | None) -> None:
-    for part in clear or []:
-        if part not in PARTS:
-            raise UserError(f"The cache has no part {part!r}. {suggest(part, PARTS)}")
-    cleared = [] if clear is None else [part for part in PARTS if part in (clear or PARTS)]
-    kept = [path for part in cleared for path in clear_part(config.cache_dir, part)]
-    sizes = {str(part): size_of_part(config.cache_dir, part) for part in PARTS}
-    print(config.cache_dir)
-    for name, size in (sizes | {"total": sum(sizes.values())}).items():
-        print(f"  {name:<11}{tqdm.format_sizeof(size, 'B'):>8}")
-    if kept:
-        log.warning(
-            "These may hold work of yours, so they are left for you to remove: %s.", some(kept)
-        )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
-from lightning_clip.embedding.embedded import Captions
+from lightning_clip.embedding.encoded import Captions
 from lightning_clip.embedding.preambles import candidates, draw_sample, merit
 from lightning_clip.embedding.ranks import Ranks
 from lightning_clip.methods.base import Prompts

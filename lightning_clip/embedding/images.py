@@ -20,7 +20,7 @@ from lightning_clip.data.decoding import (
 )
 from lightning_clip.data.shards.index import addresses, read_image
 from lightning_clip.embedding import captions
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.ranks import Ranks
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import UNKNOWN, Prompts

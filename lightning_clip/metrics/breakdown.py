@@ -76,7 +76,7 @@ class Groups:
         return dict(zip([names[g] for g in found.groups], found.accuracy.tolist(), strict=True))
 
 
-class Part:
+class Subset:
     """The images of the `chosen` groups [G], as a `Sample`. `index` [S] is each image's group."""
 
     def __init__(self, index: np.ndarray, units: np.ndarray, chosen: np.ndarray) -> None:
@@ -95,8 +95,8 @@ class Breakdown:
         self, index: np.ndarray, units: np.ndarray, names: Sequence[str], ranked: np.ndarray
     ) -> None:
         self.names = names
-        self.all = Part(index, units, np.ones_like(ranked))
-        self.ranked = self.all if ranked[index].all() else Part(index, units, ranked)
+        self.all = Subset(index, units, np.ones_like(ranked))
+        self.ranked = self.all if ranked[index].all() else Subset(index, units, ranked)
 
     def sizes(self, listed: Iterable[int]) -> dict[str, Json]:
         sample = self.all.sample

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_clip import __version__
 from lightning_clip.data.dataset import is_parted
-from lightning_clip.embedding.embedded import Encoded, Run
+from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.methods.base import Finer, Method
 from lightning_clip.metrics.audit import audit
 from lightning_clip.metrics.breakdown import Groups, Score, Scorer, confusion, detail, margins

@@ -15,8 +15,8 @@ from PIL.Image import Image
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from lightning_clip.config.blip import BlipConfig
 from lightning_clip.config.load import load_config
+from lightning_clip.config.run import BlipConfig
 from lightning_clip.models.backbone import linear_form
 from lightning_clip.models.base import ImageModule, Images, InFloat32, Normalise
 from lightning_clip.models.blip_swaps import ImageAttention, swap_blip

@@ -34,7 +34,7 @@ from lightning_clip.utils.ownership import (
 )
 
 if TYPE_CHECKING:  # coverage and collect run without torch
-    from lightning_clip.embedding.embedded import Encoded
+    from lightning_clip.embedding.encoded import Encoded
 
 About = dict[str, str]
 """Hashes by kind, such as `data` or `labels val`. A kind that only one side has is not compared."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from lightning_clip.embedding.embedded import Run
+from lightning_clip.embedding.encoded import Run
 from lightning_clip.metrics.breakdown import Groups
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report.wording import challengers, lowest_groups, most_predicted

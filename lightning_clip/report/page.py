@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from jinja2 import Template
 
-from lightning_clip.embedding.embedded import Encoded, Run
+from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.metrics.schema import Json, labels_used
 from lightning_clip.report import gallery, wording
+from lightning_clip.report.formatting import counted, percent, points, templates
 from lightning_clip.report.gallery import Examples
-from lightning_clip.report.text import counted, percent, points, templates
 
 TABLE_CELLS = 4000
 """The most cells in the table of groups."""

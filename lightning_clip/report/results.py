@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from lightning_clip.config.load import dump_config
 from lightning_clip.config.run import Config
-from lightning_clip.embedding.embedded import Encoded, Run
+from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.metrics.schema import SUMMARY, Json, labels_used, pool_used
 from lightning_clip.report import tracking
 from lightning_clip.report.page import render
-from lightning_clip.utils.formats import save_csv, save_text, write_parquet
 from lightning_clip.utils.ownership import CONFIG_HEADER, Files, in_folder
+from lightning_clip.utils.save import save_csv, save_text, write_parquet
 from lightning_clip.utils.versions import PREDICTIONS_VERSION
 
 SHARED = ("metrics.json", "predictions.parquet", "report.html")  # W&B gets these

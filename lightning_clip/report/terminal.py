@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from lightning_clip.embedding.embedded import Run
+from lightning_clip.embedding.encoded import Run
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report import wording
-from lightning_clip.report.text import Screen, counted, percent, points, signed_span, span
+from lightning_clip.report.formatting import Screen, counted, percent, points, signed_span, span
 
 GROUP_COLUMNS = 5
 

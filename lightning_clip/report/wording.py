@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_clip.metrics.schema import SMALL, Json, labels_used, pool_used
-from lightning_clip.report.text import counted, percent, signed_span
+from lightning_clip.report.formatting import counted, percent, signed_span
 from lightning_clip.utils.errors import some
 
 FEW_GROUPS = 12

@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 
 from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
-from lightning_clip.embedding.embedded import Run
+from lightning_clip.embedding.encoded import Run
 from lightning_clip.methods.base import Method, Queries
 from lightning_clip.methods.parts.rows import generator
 from lightning_clip.methods.registry import is_built_in, method_name

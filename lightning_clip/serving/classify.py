@@ -17,7 +17,7 @@ from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.sources.unlabelled import list_unlabelled
 from lightning_clip.embedding import hardware
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.embedding.passes import single_device_trainer
 from lightning_clip.methods.base import UNKNOWN
@@ -29,7 +29,7 @@ from lightning_clip.serving.module import score
 from lightning_clip.utils.digests import digest, source_lock
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import check_writable, would_be_lost
-from lightning_clip.utils.formats import save_parquet
+from lightning_clip.utils.save import save_parquet
 from lightning_clip.utils.versions import CLASSIFIED_VERSION
 
 SPLIT = "test"

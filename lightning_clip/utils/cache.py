@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest, digest_json
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.formats import write_parquet
-from lightning_clip.utils.versions import Part, part_folder
+from lightning_clip.utils.save import write_parquet
+from lightning_clip.utils.versions import CachePart, part_folder
 
 CHECKSUM = "checksum:"
 
@@ -62,7 +62,7 @@ def _checksum(column: pa.ChunkedArray) -> str:
 class Cache:
     """The results of one computation, which `identity` must describe in full."""
 
-    def __init__(self, cache_dir: Path, part: Part, identity: Mapping[str, object]) -> None:
+    def __init__(self, cache_dir: Path, part: CachePart, identity: Mapping[str, object]) -> None:
         self.folder = part_folder(cache_dir, part) / digest_json(identity)
 
     def append(self, keys: Sequence[str], values: Values) -> None:

@@ -20,7 +20,7 @@ CAPTIONS_VERSION = 2
 COPIES_VERSION = 2  # which images count as copies of one picture
 
 # The parts of the cache. Raise a part's version when its files change; runs then build it anew.
-Part = Literal[
+CachePart = Literal[
     "embeddings",
     "texts",
     "captions",
@@ -31,15 +31,10 @@ Part = Literal[
     "datasets",
     "remote",
 ]
-PARTS: tuple[Part, ...] = get_args(Part)
-VERSIONS: dict[Part, int] = dict.fromkeys(PARTS, 1) | {"digests": 2, "remote": 2}
+PARTS: tuple[CachePart, ...] = get_args(CachePart)
+VERSIONS: dict[CachePart, int] = dict.fromkeys(PARTS, 1) | {"digests": 2, "remote": 2}
 PREFIX = "lightning_clip.v"  # tells our folders from a user's, should cache_dir hold both
 
 
-def part_folder(cache_dir: Path, part: Part) -> Path:
+def part_folder(cache_dir: Path, part: CachePart) -> Path:
     return cache_dir / part / f"{PREFIX}{VERSIONS[part]}"
-
-
-def all_versions(cache_dir: Path, part: Part) -> list[Path]:
-    found = (cache_dir / part).glob(f"{PREFIX}*/")
-    return sorted(folder for folder in found if folder.name.removeprefix(PREFIX).isdigit())

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from transformers import BertTokenizer, BlipForConditionalGeneration, BlipProcessor
 
 import lightning_clip
-from lightning_clip.config.blip import BlipConfig
+from lightning_clip.config.run import BlipConfig
 from lightning_clip.models.blip import BlipCaptioner, BlipCompleter, BlipFiles
 from lightning_clip.models.blip_swaps import ImageAttention
 from lightning_clip.utils.errors import UserError

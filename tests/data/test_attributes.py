@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lightning_clip.cli.arguments import parse
 from lightning_clip.config.load import dump_config, load_config
 from lightning_clip.config.task import Task
-from lightning_clip.data.bins import binned, find_edges
+from lightning_clip.data.attributes import binned, find_edges
 from lightning_clip.data.load import dataset_of, list_dataset, listing_to_pack
 from lightning_clip.data.shards.write import export
 from lightning_clip.utils.errors import UserError

@@ -26,7 +26,7 @@ def test_our_warnings_are_one_line_each_and_those_of_libraries_are_not_shown(cli
         exec("np.ones(1) / 0", {"__name__": "lightning_clip.metrics.accuracy", "np": np})
 
     monkeypatch.setattr(triton_backend, "_compare_with_torch", broken)
-    monkeypatch.setattr("lightning_clip.cli.commands.run_cache", run)
+    monkeypatch.setattr("lightning_clip.cli.cache.run", run)
     (line,) = cli("cache").err.splitlines()
     assert line.startswith("The Triton kernel fused failed its self-check")
     assert line.endswith("its scores are off")

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.config.run import Config
 from lightning_clip.config.task import Task
-from lightning_clip.embedding.embedded import Encoded, Run
+from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.methods.base import Method, Prompts
 
 WIDTH = 16

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lightning_clip.embedding.embedded import Captions
+from lightning_clip.embedding.encoded import Captions
 from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.report import results as predictions
 from lightning_clip.report.results import write_results

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_clip.embedding.embedded import Captions
+from lightning_clip.embedding.encoded import Captions
 from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.report import gallery as thumbnails
 from lightning_clip.report.gallery import Examples

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from lightning_clip.config.load import load_config, merge
 from lightning_clip.config.task import Task
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.base import Prompts
 
 DIM = 16

@@ -11,13 +11,13 @@ from markdown_it import MarkdownIt
 
 from lightning_clip import __version__
 from lightning_clip.config.load import dump_config, merge
-from lightning_clip.embedding.embedded import Run
+from lightning_clip.embedding.encoded import Run
 from lightning_clip.methods.registry import make_method
 from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.report.formatting import latex
 from lightning_clip.studies.collect import command
 from lightning_clip.studies.collect.runs import collect
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.formats import latex
 
 
 @pytest.fixture(scope="module")

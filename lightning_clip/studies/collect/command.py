@@ -6,7 +6,7 @@ from lightning_clip.report.folder import check_folder, saving_in
 from lightning_clip.studies.collect.runs import collect
 from lightning_clip.studies.collect.table import arrange, as_latex, as_markdown
 from lightning_clip.utils.console import log
-from lightning_clip.utils.formats import save_csv, save_text
+from lightning_clip.utils.save import save_csv, save_text
 from lightning_clip.utils.versions import REPORTS_VERSION
 
 FILES = {"table": ["table.csv", "table.md", "table.tex"]}

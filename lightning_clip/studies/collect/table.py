@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from lightning_clip.report.text import percent
-from lightning_clip.utils.formats import latex, markdown
+from lightning_clip.report.formatting import latex, markdown, percent
 
 LEADING = ("Method", "Labels")
 FIGURES = {"worst_group": "Worst", "mean": "Mean", "gap": "Gap"}

@@ -23,7 +23,7 @@ from lightning_clip.report.canvas import (
     short,
 )
 from lightning_clip.report.folder import check_output, saving
-from lightning_clip.report.text import Screen
+from lightning_clip.report.formatting import Screen
 from lightning_clip.studies.coverage.corpus import corpus_files, count_terms, read_captions
 from lightning_clip.studies.coverage.measures import (
     Measure,
@@ -36,8 +36,8 @@ from lightning_clip.studies.coverage.measures import (
 )
 from lightning_clip.utils.digests import source_lock
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.formats import save_csv, save_json
 from lightning_clip.utils.ownership import in_folder
+from lightning_clip.utils.save import save_csv, save_json
 
 FILES = in_folder("coverage", "coverage.json", "coverage.csv", "coverage.pdf", "coverage.png")
 MEASURES = {  # a title, and what its logarithm is taken of

@@ -9,12 +9,12 @@ from lightning_clip.methods.registry import make_method
 from lightning_clip.report import tracking
 from lightning_clip.report.canvas import save_figure
 from lightning_clip.report.folder import check_output, saving
-from lightning_clip.report.text import Screen, templates
+from lightning_clip.report.formatting import Screen, templates
 from lightning_clip.studies.diagnose import figures, positions
 from lightning_clip.studies.diagnose.mistakes import candidate_words, error_words, rivalry
 from lightning_clip.studies.diagnose.subject import MIN_IMAGES, Finding, Subject
-from lightning_clip.utils.formats import save_json, save_text
 from lightning_clip.utils.ownership import in_folder
+from lightning_clip.utils.save import save_json, save_text
 from lightning_clip.utils.versions import REPORTS_VERSION
 
 PAGE = "diagnose.html"

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from lightning_clip.config.studies import DiagnoseConfig
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.base import UNKNOWN, Pool
 from lightning_clip.metrics.breakdown import auroc
 from lightning_clip.studies.diagnose.subject import Finding, Subject

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.base import UNKNOWN, Prompts
 from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.parts.references import MIN_REFERENCES

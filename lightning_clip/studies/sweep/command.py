@@ -18,10 +18,10 @@ from lightning_clip.metrics.schema import SUMMARY, number
 from lightning_clip.report import tracking
 from lightning_clip.report.canvas import BLUE, GREY, RED, Numbers, new_figure, save_figure, short
 from lightning_clip.report.folder import check_output, saving
-from lightning_clip.report.text import Screen, counted, percent
+from lightning_clip.report.formatting import Screen, counted, percent
 from lightning_clip.studies.sweep.grid import Sweep, grid_points, sweep
-from lightning_clip.utils.formats import save_json, save_parquet
 from lightning_clip.utils.ownership import in_folder
+from lightning_clip.utils.save import save_json, save_parquet
 
 FILES = in_folder("sweep", "sweep.json", "sweep.parquet", "curves.pdf", "curves.png")
 SHOWN = ("worst_group", "mean")  # in the terminal and in the curves

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_clip.config.studies import SweepConfig
-from lightning_clip.embedding.embedded import Encoded
+from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
 from lightning_clip.methods.dat import VARIANT_SETTINGS, Dat, DatStar
 from lightning_clip.methods.parts.rows import stratified_folds

@@ -1,5 +1,6 @@
-"""Numbers, sentences and tables as text, for the terminal and for HTML pages."""
+"""Numbers and tables as text, and users' names as themselves in a terminal, a page or a paper."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,21 @@ from rich.table import Table
 from rich.text import Text
 
 SHORT_NAME = 20  # a first column up to this width is never folded
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # _ inside a word is text
+_LATEX = str.maketrans(
+    {character: rf"\{character}" for character in "#$%&_{}"}
+    # After a row's \\, LaTeX would take [ or * as its option; the others form ligatures.
+    | {character: f"{{{character}}}" for character in "[*`'"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+    }
+)
 
 
 def percent(value: float | None) -> str:
@@ -31,6 +47,18 @@ def signed_span(interval: Sequence[float]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", _one_line(text))
+
+
+def latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", _one_line(text).translate(_LATEX))
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 class Screen:

@@ -1,4 +1,4 @@
-"""Writing versioned files, and keeping users' text as text in CSV, Markdown and LaTeX."""
+"""Saving text, JSON, CSV and Parquet. Each table and JSON file gets its format's version."""
 
 import csv
 import json
@@ -16,29 +16,6 @@ from lightning_clip.utils.files import replacing
 from lightning_clip.utils.versions import REPORTS_VERSION
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # _ inside a word is text
-_LATEX = str.maketrans(
-    {character: rf"\{character}" for character in "#$%&_{}"}
-    # After a row's \\, LaTeX would take [ or * as its option; the others form ligatures.
-    | {character: f"{{{character}}}" for character in "[*`'"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "±": r"$\pm$",
-    }
-)
-
-
-def markdown(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", _one_line(text))
-
-
-def latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", _one_line(text).translate(_LATEX))
 
 
 def save_text(path: Path, text: str) -> None:
@@ -86,7 +63,3 @@ def write_parquet(path: Path, batches: Iterable[pa.Table], metadata: Mapping[str
     ):
         for batch in chain([first], batches):
             writer.write_table(batch)
-
-
-def _one_line(text: str) -> str:
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

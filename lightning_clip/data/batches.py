@@ -19,10 +19,16 @@ from lightning import Trainer
 from lightning_utilities import apply_to_collection
 from PIL import Image
 from torch import Tensor, distributed
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    SequentialSampler,
+    default_collate,
+)
 
-from lightning_clip.data.decoding import UnreadableImageError, decode
-from lightning_clip.data.shards.index import ADDRESS_COLUMNS, Address, read_image
+from lightning_clip.data.decoding import UnreadableImageError, decode, name_unreadable
+from lightning_clip.data.shards.index import ADDRESS_COLUMNS, Address, addresses, read_image
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.launchers import own_cores
 
@@ -54,6 +60,29 @@ def as_rows(table: pd.DataFrame) -> pa.Table:
     return pa.Table.from_pandas(columns, preserve_index=False, nthreads=1).combine_chunks()
 
 
+def find_faults(rows: pd.DataFrame, preprocess: Preprocess) -> dict[str, str]:
+    """The reason for each row of a dataset's table that cannot be read, by key."""
+    faults = {}
+    for key, fault, address in zip(rows["key"], rows["_fault"], addresses(rows), strict=True):
+        try:
+            if fault:
+                raise UnreadableImageError(fault)
+            decode(read_image(address), preprocess)
+        except UnreadableImageError as error:
+            faults[key] = str(error)
+    return faults
+
+
+def skipping_note(faults: dict[str, str], total: int, may_skip: bool, how_to_skip: str) -> str:
+    """The warning for a job that goes on without these images. If it cannot, this raises."""
+    found = name_unreadable(faults)
+    if len(faults) == total:
+        raise UserError(f"{found} No other image is left. Check the path and the files.")
+    if not may_skip:
+        raise UserError(f"{found} {how_to_skip}")
+    return f"{found} They are skipped."
+
+
 @dataclass(eq=False)
 class Images(Dataset[Batch]):
     """Row numbers in, a batch out."""
@@ -66,8 +95,8 @@ class Images(Dataset[Batch]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, numbers: Sequence[int] | int) -> Batch:
-        rows = self.rows.take(np.array(numbers, np.int64, ndmin=1)).to_pylist()
+    def __getitem__(self, numbers: Sequence[int]) -> Batch:
+        rows = self.rows.take(np.asarray(numbers, np.int64)).to_pylist()
         with ThreadPoolExecutor(self.threads) as threads:  # Pillow releases the GIL
             loaded = list((threads.map if self.threads > 1 else map)(self._load, rows))
         rows = [row for row, image in zip(rows, loaded, strict=True) if image is not None]
@@ -96,11 +125,11 @@ class Images(Dataset[Batch]):
 
 
 @dataclass(eq=False)
-class Batches(DistributedSampler[Any]):
+class Batches(DistributedSampler[Any], SequentialSampler):
     """A rank's row numbers, batch by batch. All ranks get equally many, so none waits in vain.
 
-    It is a `DistributedSampler` so that Lightning does not put one of its own around it, which
-    would repeat images to make the ranks even.
+    Its base classes are only there to keep Lightning from bringing samplers of its own, which
+    would repeat images to make the ranks even, or give single images under `overfit_batches`.
     """
 
     size: int
@@ -108,6 +137,7 @@ class Batches(DistributedSampler[Any]):
     place: tuple[int, int] | None  # the rank and the number of ranks; by default torch's
     shuffle_seed: int | None = None
     start: tuple[int, int] = (0, 0)  # the epoch and the batch at which the next pass begins
+    reshuffles: bool = True
 
     def set_epoch(self, epoch: int) -> None:
         self.start = (epoch, 0)
@@ -117,7 +147,7 @@ class Batches(DistributedSampler[Any]):
         # No batch is empty, if need be at the price of two images in a batch of one.
         return max(min(ceil(self.size / ranks / self.batch_size), self.size // ranks), 1)
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[Any]:
         # Lightning starts a resumed pass before it calls set_epoch, so `start` is read right now.
         return self._pass(*self.start)
 
@@ -125,7 +155,8 @@ class Batches(DistributedSampler[Any]):
         (rank, ranks), count = self._place(), len(self)
         order, fewest = np.arange(self.size), 1
         if self.shuffle_seed is not None:
-            order = np.random.default_rng([self.shuffle_seed, epoch]).permutation(self.size)
+            seed = [self.shuffle_seed, epoch if self.reshuffles else 0]
+            order = np.random.default_rng(seed).permutation(self.size)
             order = np.resize(order, max(self.size, ranks))  # no rank can train on nothing
             fewest = min(2, len(order) // ranks // count)  # batch norm needs two
         own = share(order, rank, ranks)
@@ -158,7 +189,8 @@ def image_loader(
     place = (trainer.global_rank, trainer.world_size) if trainer else None
     cores = own_cores(trainer.num_devices if trainer else 1)
     batch_size = batch_size or (CPU_BATCH_SIZE if device == "cpu" else GPU_BATCH_SIZE)
-    batches = Batches(len(rows), batch_size, place, shuffle_seed, start)
+    reshuffles = not getattr(trainer, "overfit_batches", 0)
+    batches = Batches(len(rows), batch_size, place, shuffle_seed, start, reshuffles)
     # Asked in any other way, multiprocessing would fix its start method for good.
     chosen = multiprocessing.get_start_method(allow_none=True)
     can_fork = (chosen or multiprocessing.get_all_start_methods()[0]) != "spawn"

@@ -5,21 +5,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 
 from lightning_clip.config.load import load_config
 from lightning_clip.config.run import Config, DataConfig
 from lightning_clip.config.section import SPLITS, Split
-from lightning_clip.data.batches import Batch, Preprocess, as_rows, image_loader
+from lightning_clip.data.batches import (
+    Batch,
+    Preprocess,
+    as_rows,
+    find_faults,
+    image_loader,
+    skipping_note,
+)
 from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import Dataset, copies_in, is_parted
-from lightning_clip.data.decoding import UnreadableImageError, decode, name_unreadable
 from lightning_clip.data.listing import Listing
 from lightning_clip.data.load import as_dataset, index_listing, split_dataset
 from lightning_clip.data.locations import shards_in
-from lightning_clip.data.shards.index import addresses, read_image
 from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.sources.root import contents_of
@@ -172,26 +176,9 @@ def _packed(dataset: Dataset, config: Config) -> Dataset:
         )
     table = with_addresses(dataset.table, config.data.source, config.cache_dir)
     suspects = table[(pictures == "") | (table["_fault"] != "")]
-    faults = _faults(suspects)
-    if not faults:
+    if not (faults := find_faults(suspects, lambda _: None)):
         return replace(dataset, table=table)
+    how_to_skip = "Replace them, or pass skip_unreadable=True."
+    log.warning(skipping_note(faults, len(table), config.data.skip_unreadable, how_to_skip))
     table = table[~table["key"].isin(list(faults))].reset_index(drop=True)
-    if table.empty:
-        raise UserError(f"{name_unreadable(faults)} No other image is left. Check the files.")
-    if not config.data.skip_unreadable:
-        raise UserError(f"{name_unreadable(faults)} Replace them, or pass skip_unreadable=True.")
-    log.warning("%s They are skipped.", name_unreadable(faults))
     return replace(dataset, table=table, left_out=dataset.left_out | {"unreadable": [*faults]})
-
-
-def _faults(rows: pd.DataFrame) -> dict[str, str]:
-    """The reason for each row that cannot be read, by key."""
-    faults = {}
-    for key, fault, address in zip(rows["key"], rows["_fault"], addresses(rows), strict=True):
-        try:
-            if fault:
-                raise UnreadableImageError(fault)
-            decode(read_image(address), lambda _: None)
-        except UnreadableImageError as error:
-            faults[key] = str(error)
-    return faults

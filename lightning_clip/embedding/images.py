@@ -11,13 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_clip.config.run import Config
+from lightning_clip.data.batches import find_faults, skipping_note
 from lightning_clip.data.dataset import Dataset
-from lightning_clip.data.decoding import (
-    HOW_TO_SKIP,
-    UnreadableImageError,
-    decode,
-    name_unreadable,
-)
+from lightning_clip.data.decoding import HOW_TO_SKIP, decode
 from lightning_clip.data.shards.index import addresses, read_image
 from lightning_clip.embedding import captions
 from lightning_clip.embedding.encoded import Encoded
@@ -99,36 +95,23 @@ class ImageEmbeddings:
         missing = self.cache.missing(table["_digest"].tolist())
         skipped, readable = table[missing], table[~missing].reset_index(drop=True)
         if len(skipped):
-            self._report(skipped, is_all=readable.empty)
+            self._report(skipped, len(table))
         embeddings = self.cache.read_vectors(readable["_digest"].tolist())
         return readable, torch.from_numpy(embeddings), skipped
 
     def picture(self, table: pd.DataFrame, row: int) -> Image.Image:
-        pixels = self._decode(table.iloc[[row]])
+        (address,) = addresses(table.iloc[[row]])
+        pixels = decode(read_image(address), self.backbone.preprocessing.crop)
         return Image.fromarray(np.moveaxis(pixels.numpy(), 0, 2))
 
-    def _report(self, skipped: pd.DataFrame, is_all: bool) -> None:
+    def _report(self, skipped: pd.DataFrame, total: int) -> None:
         # Each is tried again here: an image that merely went astray must never count as unreadable.
-        reasons = [self._reason(skipped.iloc[[row]]) for row in range(len(skipped))]
-        found = name_unreadable(dict(zip(skipped["key"], reasons, strict=True)))
-        if is_all:
-            raise UserError(f"{found} No other image is left. Check the path and the files.")
-        if not self.config.data.skip_unreadable:
-            raise UserError(f"{found} {HOW_TO_SKIP}")
+        faults = find_faults(skipped, self.backbone.preprocessing.crop)
+        if astray := [key for key in skipped["key"] if key not in faults]:
+            raise UserError(
+                f"{self.cache.folder} lacks the embedding of {astray[0]!r}. Run the command again. "
+                "On several nodes, share cache_dir between them and set trainer.precision."
+            )
+        note = skipping_note(faults, total, self.config.data.skip_unreadable, HOW_TO_SKIP)
         if self.ranks.is_first:
-            log.warning("%s They are skipped.", found)
-
-    def _reason(self, row: pd.DataFrame) -> str:
-        if fault := row["_fault"].iloc[0]:
-            return fault
-        try:
-            self._decode(row)
-        except UnreadableImageError as error:
-            return str(error)
-        raise UserError(
-            f"{self.cache.folder} lacks the embedding of {row['key'].iloc[0]!r}. Run the command "
-            "again. On several nodes, share cache_dir between them and set trainer.precision."
-        )
-
-    def _decode(self, row: pd.DataFrame) -> Tensor:
-        return decode(read_image(addresses(row)[0]), self.backbone.preprocessing.crop)
+            log.warning(note)

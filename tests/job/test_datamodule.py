@@ -187,6 +187,13 @@ def test_training_needs_neither_val_nor_test_images(pets, caplog):
     assert "no val images" in caplog.text
 
 
+def test_overfitting_repeats_whole_batches(pets):
+    model, data = Recorder(), ShardDataModule("pets", pil_to_tensor, batch_size=5)
+    Trainer(max_epochs=2, overfit_batches=2, devices=1, **QUIET).fit(model, data)
+    assert [len(keys) for keys in model.seen] == [5] * 4
+    assert model.seen[:2] == model.seen[2:]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_resumed_run_goes_on_with_the_next_batch(pets, workers):
     data = ShardDataModule("pets", pil_to_tensor, batch_size=8, num_workers=workers)

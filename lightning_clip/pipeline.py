@@ -31,7 +31,7 @@ from lightning_clip.report.results import log_run, run_files, write_config, writ
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import score
 from lightning_clip.utils.console import log
-from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.errors import UserError, some
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,10 @@ class Results:
 
     def raise_failures(self) -> None:
         if self.failures:
-            ending = f"The other results are saved in {self.run.config.output_dir}."
+            folder = self.run.config.output_dir
+            ending = f"The other results are saved in {folder}."
+            if old := [name for name in self.failures if (folder / "classifiers" / name).exists()]:
+                ending += f" There, the classifier of {some(old)} is from an earlier run."
             raise joined_failures(self.failures, ending)
 
 

@@ -119,7 +119,8 @@ def quiet_trainer(devices: list[torch.device], *callbacks: Callback, **options: 
 
 def single_device_trainer(config: TrainerConfig) -> Trainer:
     """The first device alone, in float32, even inside a job of many ranks."""
-    return quiet_trainer([hardware.launched_device(config, local_rank=0)])
+    device = hardware.launched_device(config, local_rank=0)
+    return quiet_trainer([device], inference_mode=False)  # so a method may turn gradients on
 
 
 class _StopAtSigterm(Callback):

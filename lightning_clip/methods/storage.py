@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.registry import make_method, method_name
@@ -148,6 +149,8 @@ class _Packer:
             return ["device"]
         if name := _name_in_torch(value):
             return ["torch", name]
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            value = _with_plain_weights(value)
         if _is_savable_class(type(value)):
             kind = _class_path(type(value))
             return ["object", kind, self._attributes(value, _own_state(value), f"{path}.")]
@@ -213,6 +216,14 @@ def _own_state(value: Any) -> dict[str, Any]:
         raise _Unsavable(type(value).__name__)
     blank = vars(nn.Module()) if isinstance(value, nn.Module) else {}
     return {name: item for name, item in state.items() if name not in blank or item}
+
+
+def _with_plain_weights(layer: Any) -> nn.Module:
+    """A copy, as `weight_norm` and its kin give a layer a class that cannot be imported."""
+    weights = {name: getattr(layer, name) for name in layer.parametrizations}
+    children = {name: part for name, part in layer._modules.items() if name != "parametrizations"}
+    state = vars(layer) | {"_modules": children, "_buffers": layer._buffers | weights}
+    return _rebuilt(parametrize.type_before_parametrizations(layer), state)
 
 
 def _rebuilt(kind: Any, state: dict[str, Any]) -> Any:

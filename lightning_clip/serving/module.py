@@ -1,6 +1,6 @@
 """A fitted method behind Lightning's predict loop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_clip.methods.base import Method, Queries
 from lightning_clip.methods.running import blamed, checked_scores
 
-QueryBatch = Tensor | dict[str, Tensor]
-"""Unit embeddings [B, D], or the fields of `Queries`."""
+QueryBatch = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
+"""Unit embeddings [B, D], alone or first in a tuple or list, or else the fields of `Queries`."""
 
 
 class ClassifierModule(LightningModule):
@@ -21,6 +21,7 @@ class ClassifierModule(LightningModule):
         self._on_device: dict[torch.device, Method] = {}
 
     def forward(self, batch: QueryBatch) -> Tensor:  # -> scores [B, C]
+        batch = batch[0] if isinstance(batch, Sequence) else batch
         fields = {"embeddings": batch} if isinstance(batch, Tensor) else batch
         fields = {name: v.float() if v.is_floating_point() else v for name, v in fields.items()}
         device = fields["embeddings"].device

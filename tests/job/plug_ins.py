@@ -191,3 +191,19 @@ class RulesOut(Supervised):
     def score(self, queries):
         scores = super().score(queries)
         return scores.masked_fill(scores < scores.amax(1, keepdim=True), -torch.inf).bfloat16()
+
+
+@dataclass
+class Normed(Mlp):
+    def network(self, width, classes):
+        first = nn.utils.parametrizations.spectral_norm(nn.Linear(width, 8))
+        return nn.Sequential(first, nn.utils.parametrizations.weight_norm(nn.Linear(8, classes)))
+
+
+@dataclass
+class Adapts(Supervised):
+    def score(self, queries):
+        with torch.enable_grad():
+            rows = queries.embeddings.clone().requires_grad_()
+            (rows @ self.classes.T).logsumexp(1).sum().backward()
+        return (rows + rows.grad) @ self.classes.T

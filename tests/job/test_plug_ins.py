@@ -54,7 +54,7 @@ def test_the_manuals_examples_learn(predict):
 
 
 def test_what_researchers_keep_gives_the_same_scores_in_a_new_process(pets, start):
-    kinds = ("Mlp", "OwnModule", "Sklearn", "Collections", "RulesOut")
+    kinds = ("Mlp", "OwnModule", "Sklearn", "Collections", "RulesOut", "Normed", "Adapts")
     names = [f"plug_ins.{kind}" for kind in kinds]
     results = run(*names)
     data = results.run.data
@@ -155,6 +155,20 @@ def test_a_run_whose_only_method_fails_leaves_earlier_results(pets):
     with pytest.raises(UserError, match="division by zero"):
         run("plug_ins.Faulty")
     assert Path("out/metrics.json").read_bytes() == before
+
+
+def test_an_earlier_classifier_is_not_taken_for_that_of_a_failed_method(pets, monkeypatch):
+    name = "plug_ins.Supervised"
+    run(name)
+    monkeypatch.setattr(f"{name}.fit", lambda *_: 1 / 0)
+    with pytest.raises(UserError, match=f"classifier of '{name}' is from an earlier run"):
+        run(name, "zero_shot")
+
+
+def test_the_classifier_module_takes_a_pair(pets):
+    method, rows = fit("plug_ins.Supervised").method, torch.eye(16)
+    scores = lightning_clip.ClassifierModule(method)([rows, torch.zeros(16)])
+    assert_allclose(scores, method.classes.T)
 
 
 @pytest.mark.parametrize(

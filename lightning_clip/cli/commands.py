@@ -33,10 +33,10 @@ def run_pack(config: Config, output: Path) -> None:
 
 def run_download(config: Config) -> None:
     from lightning_clip.data.load import list_dataset
-    from lightning_clip.embedding import captions
     from lightning_clip.methods.lineup import Lineup
     from lightning_clip.methods.registry import check_methods
     from lightning_clip.models.backbone import load_backbone
+    from lightning_clip.models.blip import BlipFiles
 
     check_methods(config)
     if source := config.data.source:
@@ -45,7 +45,7 @@ def run_download(config: Config) -> None:
     load_backbone(config.model, config.cache_dir).tokenize("a")  # which fetches the tokenizer
     print(f"Weights and tokenizer: {config.model.name}")
     if any("captions" in method.uses for method in Lineup(config).named):
-        captions.download(config)
+        BlipFiles(config.blip.model)
         print(f"Captioner: {config.blip.model}")
     if "coverage" in config.model_fields_set and (name := config.coverage.language_model):
         from lightning_clip.models.language import LanguageModel

@@ -22,6 +22,7 @@ from lightning_clip.config.task import Task
 from lightning_clip.utils.versions import CONFIG_VERSION
 
 ROLES = ("label", "attribute", "split")
+SPEED_OPTIONS = ("batch_size", "num_workers")  # of `data`; they change no result
 NO_IMAGES = "No images were given. Set data.root to a folder or to shards."
 Precision = Literal["32-true", "bf16-true", "16-true"]
 Preambles = Annotated[

@@ -93,15 +93,18 @@ class Task(Section):
 
     def worded(self) -> "Task":
         """A copy with a phrase for each name that is not spelt as words, such as blue_grosbeak."""
-        mappings = (self.subclasses, self.subattributes, self.attribute_wordings)
-        finer = [[name for names in mapping.values() for name in names] for mapping in mappings]
         phrases = {
             name: words
-            for names in (*finer, [] if self.bins else self.attributes, self.classes)
+            for names in (*self.finer_names(), [] if self.bins else self.attributes, self.classes)
             for name, words in zip(names, as_words(names), strict=True)
             if words != name
         }
         return self.replace(phrases=phrases | self.phrases) if phrases else self
+
+    def finer_names(self) -> list[list[str]]:
+        """All subclasses, all subattributes, and all attribute_wordings."""
+        mappings = (self.subclasses, self.subattributes, self.attribute_wordings)
+        return [[name for names in mapping.values() for name in names] for mapping in mappings]
 
     @property
     def has_attribute_words(self) -> bool:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from lightning_clip.config.task import Task
 
+OWN_COLUMNS = ("key", "label", "attribute", "split", "unit")
 UNDRAWN = ""  # every row's split, where the data gives none and none is drawn yet
 
 Copies = list[list[tuple[str, str]]]

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_clip.config.run import ROLES, DataConfig
+from lightning_clip.config.run import DataConfig
+from lightning_clip.data.dataset import OWN_COLUMNS
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS
 from lightning_clip.data.tables import find_column, need_column
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 
-RESERVED = {"key", *ROLES, "unit", "_path", "_row", "_split", "_fault", *ADDRESS_COLUMNS}
+RESERVED = {*OWN_COLUMNS, "_path", "_row", "_split", "_fault", *ADDRESS_COLUMNS}
 FILES_PROBED = 200
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from lightning_clip.config.section import SPLITS
 from lightning_clip.config.task import Task
 from lightning_clip.data.attributes import index_attributes
 from lightning_clip.data.copies import picture_names
-from lightning_clip.data.dataset import UNDRAWN, Copies, Dataset, copies_in
+from lightning_clip.data.dataset import OWN_COLUMNS, UNDRAWN, Copies, Dataset, copies_in
 from lightning_clip.data.labels import label_indices
 from lightning_clip.data.listing import Listing, mostly_missing, name_rows, refuse_repeats
 from lightning_clip.data.sources import read_listing
@@ -94,8 +95,7 @@ def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
         split=given_splits(listing, units, data),
         unit=number_units(units, listing.table["key"]),
     ).drop(columns="_row", errors="ignore")
-    first = ["key", "label", "attribute", "split", "unit"]
-    table = table[[*first, *table.columns.drop(first)]]
+    table = table[[*OWN_COLUMNS, *table.columns.drop(list(OWN_COLUMNS))]]
     return replace(listing, table=table, classes=classes)
 
 
@@ -150,9 +150,7 @@ def _complete_task(task: Task, listing: Listing) -> Task:
         changes["phrases"] = listing.phrases | task.phrases
     if listing.class_prompts and "class_prompts" not in task.model_fields_set:
         changes["class_prompts"] = listing.class_prompts
-    finer = (task.subclasses, task.subattributes, task.attribute_wordings)
-    names = [*listing.classes, *listing.attributes]
-    names += [name for mapping in finer for listed in mapping.values() for name in listed]
+    names = list(chain(listing.classes, listing.attributes, *task.finer_names()))
     if unknown := [name for name in task.phrases if name not in names]:
         raise UserError(
             f"task.phrases rewords {unknown[0]!r}, which is no name. {suggest(unknown[0], names)}"

@@ -4,17 +4,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby, takewhile
+from itertools import groupby, takewhile
 
-import pandas as pd
 from torch import Tensor
 
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
-from lightning_clip.embedding.encoded import Captions
+from lightning_clip.embedding.encoded import Captions, Encoded
 from lightning_clip.embedding.preambles import candidates, draw_sample, merit
 from lightning_clip.embedding.ranks import Ranks
-from lightning_clip.methods.base import Prompts
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.blip import BlipCompleter, BlipFiles, too_long
 from lightning_clip.utils.cache import Cache
@@ -43,10 +41,6 @@ POSES = frozenset(
 WORD = re.compile(r"\w+(?:[-']\w+)*")
 
 
-def download(config: Config) -> None:
-    BlipFiles(config.blip.model)
-
-
 def check(config: Config, backbone: Backbone) -> None:
     """Raise `UserError` for what would otherwise fail after the images are encoded."""
     blip = config.blip
@@ -57,22 +51,15 @@ def check(config: Config, backbone: Backbone) -> None:
             raise too_long(preamble, blip, reader=config.model.name)
 
 
-def caption(
-    config: Config,
-    table: pd.DataFrame,
-    rows: Tensor,
-    embeddings: Tensor,
-    prompts: Prompts,
-    ranks: Ranks,
-) -> Captions:
-    """Captions of `rows` of the table, whose images have `embeddings`. Every rank must call it."""
-    captioner = _Captioner(config, BlipFiles(config.blip.model), table, prompts, ranks)
+def caption(config: Config, data: Encoded, rows: Tensor, ranks: Ranks) -> Captions:
+    """Captions of `rows` of the table. Every rank must call it."""
+    captioner = _Captioner(config, BlipFiles(config.blip.model), data, ranks)
     preambles = config.blip.preambles
     if preambles == "auto":
-        preambles = [_best_preamble(captioner, rows, embeddings)]
+        preambles = [_best_preamble(captioner, rows)]
 
-    texts: list[list[str] | None] = [None] * len(table)
-    vectors = embeddings.new_zeros(len(table), len(preambles), embeddings.shape[1])
+    texts: list[list[str] | None] = [None] * len(data.table)
+    vectors = data.embeddings.new_zeros(len(texts), len(preambles), data.embeddings.shape[1])
     if len(rows):
         found, vectors[rows] = captioner(rows, preambles, "Captioning")
         for row, captions in zip(rows.tolist(), found, strict=True):
@@ -84,8 +71,7 @@ def caption(
 class _Captioner:
     config: Config
     files: BlipFiles
-    table: pd.DataFrame
-    prompts: Prompts
+    data: Encoded
     ranks: Ranks
 
     @property
@@ -98,18 +84,18 @@ class _Captioner:
         self, rows: Tensor, preambles: Sequence[str], description: str
     ) -> tuple[list[list[str]], Tensor]:
         """[N][P] captions, and their embeddings [N, P, D]."""
-        images = self.table.iloc[rows.numpy()]
+        images = self.data.table.iloc[rows.numpy()]
         caches = [self._cache(preamble) for preamble in preambles]
         fast_path = self.config.trainer.fast_path
         load = partial(BlipCompleter, self.files, self.config.blip, preambles, fast_path)
         self.ranks.fill(caches, images, load, description, self.precision)
-        trim = Trimmer(self.prompts.task, self.config.blip.max_words)
+        trim = Trimmer(self.data.task, self.config.blip.max_words)
         columns = [
             [(preamble + trim(text)).strip() for text in cache.read_texts(list(images["_digest"]))]
             for preamble, cache in zip(preambles, caches, strict=True)
         ]
         texts = [list(captions) for captions in zip(*columns, strict=True)]
-        vectors = self.prompts.embed([text for captions in texts for text in captions])
+        vectors = self.data.prompts.embed([text for captions in texts for text in captions])
         return texts, vectors.unflatten(0, (len(texts), -1))
 
     def _cache(self, preamble: str) -> Cache:
@@ -130,12 +116,12 @@ class _Captioner:
         return Cache(self.config.cache_dir, "captions", identity)
 
 
-def _best_preamble(captioner: _Captioner, rows: Tensor, embeddings: Tensor) -> str:
-    config, prompts = captioner.config, captioner.prompts
-    offered = candidates(prompts.task)
-    sample = draw_sample(config, captioner.table, rows, embeddings, prompts)
+def _best_preamble(captioner: _Captioner, rows: Tensor) -> str:
+    config, data = captioner.config, captioner.data
+    offered = candidates(data.task)
+    sample = draw_sample(config, data.table, rows, data.embeddings, data.prompts)
     _, vectors = captioner(sample.rows, offered, "Trying preambles")
-    merits = [merit(prompts, sample, captions) for captions in vectors.unbind(1)]
+    merits = [merit(data.prompts, sample, captions) for captions in vectors.unbind(1)]
     ranking = sorted(zip(offered, merits, strict=True), key=lambda pair: -pair[1])
     if captioner.ranks.is_first:
         listed = ", ".join(f"{preamble!r} {merit:.0%}" for preamble, merit in ranking)
@@ -146,10 +132,10 @@ def _best_preamble(captioner: _Captioner, rows: Tensor, embeddings: Tensor) -> s
 class Trimmer:
     def __init__(self, task: Task, max_words: int | None) -> None:
         self.max_words = max_words
-        finer = chain(*task.attribute_wordings.values(), *task.subattributes.values())
-        scenes = _words(*map(task.phrase, task.attributes), *finer)
+        subclasses, subattributes, wordings = task.finer_names()
+        scenes = _words(*map(task.phrase, task.attributes), *subattributes, *wordings)
         classes = {task.phrase(name).lower() for name in task.classes}
-        subjects = _words(*classes, *chain(*task.subclasses.values()))
+        subjects = _words(*classes, *subclasses)
         # The "tree" of "tree swallow" stays, and so does a class named "inside".
         self.links = LINKS - classes
         self.banned = (FILLERS - classes) | ((POSES | scenes) - subjects)

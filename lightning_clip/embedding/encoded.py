@@ -56,7 +56,9 @@ class Encoded:
 
     def pool(self, method: Method) -> Pool:
         """The method's splits, without the labels that it did not declare."""
-        rows = self.rows(method.pool)
+        return self.pool_of(method, self.rows(method.pool))
+
+    def pool_of(self, method: Method, rows: Tensor) -> Pool:
         withheld = torch.full_like(rows, UNKNOWN)
         return Pool(
             embeddings=self.embeddings[rows],
@@ -69,13 +71,13 @@ class Encoded:
         )
 
     def queries(self, method: Method, split: str) -> Queries:
-        return self._queries(method, self.rows([split]))
+        return self.queries_of(method, self.rows([split]))
 
     def batches(self, method: Method, split: str) -> Iterator[Queries]:
         """`queries` in parts, so that the split's embeddings are never copied whole."""
-        return (self._queries(method, rows) for rows in self.rows([split]).split(BATCH_SIZE))
+        return (self.queries_of(method, rows) for rows in self.rows([split]).split(BATCH_SIZE))
 
-    def _queries(self, method: Method, rows: Tensor) -> Queries:
+    def queries_of(self, method: Method, rows: Tensor) -> Queries:
         return Queries(
             embeddings=self.embeddings[rows],
             attributes=self.column("attribute", rows) if "test attribute" in method.uses else None,
@@ -94,3 +96,11 @@ class Run:
     data: Encoded
     methods: dict[str, Method]
     scores: dict[str, Tensor]  # [evaluated rows, C] for each method
+
+    @property
+    def rows(self) -> Tensor:
+        return self.data.rows([self.config.data.evaluate])
+
+    def predictions(self) -> dict[str, np.ndarray]:
+        """[evaluated rows] for each method: the index of the class."""
+        return {name: scores.argmax(1).numpy() for name, scores in self.scores.items()}

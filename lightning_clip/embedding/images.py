@@ -42,11 +42,10 @@ def encode_dataset(
         table, embeddings, skipped = images.read(dataset.table)
         left_out = dataset.left_out | {"unreadable": skipped["key"].tolist()}
         embedder = TextEmbedder(backbone, config.cache_dir, ranks.device, dataset.task)
-        prompts = Prompts(dataset.task, embedder)
         data = Encoded(
             table,
             embeddings,
-            prompts,
+            Prompts(dataset.task, embedder),
             dataset.train_counts,
             picture=partial(images.picture, table),
             skipped=skipped,
@@ -58,8 +57,7 @@ def encode_dataset(
         )
         if captioned:
             rows = _rows_to_caption(data, captioned, config.data.evaluate)
-            made = captions.caption(config, table, rows, embeddings, prompts, ranks)
-            data = replace(data, captions=made)
+            data = replace(data, captions=captions.caption(config, data, rows, ranks))
         return data if ranks.is_first else None
 
 

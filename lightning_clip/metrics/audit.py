@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_clip.config.run import Config
-from lightning_clip.data.dataset import UNDRAWN
+from lightning_clip.data.attributes import Coded
+from lightning_clip.data.dataset import OWN_COLUMNS, UNDRAWN
 from lightning_clip.data.tables import find_column
 from lightning_clip.methods.parts.rows import join_names
 from lightning_clip.metrics.breakdown import BLANK, Breakdown, Scorer
@@ -15,10 +16,6 @@ from lightning_clip.metrics.schema import Json
 from lightning_clip.utils.errors import UserError, suggest
 
 MAX_GROUPS = 2000
-BUILT_IN = ("key", "label", "attribute", "split", "unit")
-
-Axis = tuple[np.ndarray, list[str]]
-"""A column: each image's code [S], and the value that each code stands for."""
 
 
 def check_audit(config: Config, table: pd.DataFrame) -> None:
@@ -53,10 +50,10 @@ def audit(
 
 
 def _further_columns(table: pd.DataFrame) -> list[str]:
-    return [name for name in table if name not in BUILT_IN and not name.startswith("_")]
+    return [name for name in table if name not in OWN_COLUMNS and not name.startswith("_")]
 
 
-def _coded(column: pd.Series) -> Axis:
+def _coded(column: pd.Series) -> Coded:
     codes, values = pd.factorize(column.astype("string").fillna("").replace("", BLANK), sort=True)
     return codes, list(values)
 
@@ -70,7 +67,7 @@ def _crossings(own: list[str], further: list[str]) -> Iterator[tuple[str, ...]]:
         yield everything
 
 
-def _breakdown(axes: list[Axis], scorer: Scorer, correct: dict[str, np.ndarray]) -> Json:
+def _breakdown(axes: list[Coded], scorer: Scorer, correct: dict[str, np.ndarray]) -> Json:
     # Number the combinations that occur, an axis at a time so that the numbers cannot overflow.
     # `index` [S] is each image's group, and `first` [G] an image of each group.
     index = np.zeros_like(scorer.units)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_clip import __version__
+from lightning_clip.config.section import SPLITS
 from lightning_clip.data.dataset import is_parted
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.methods.base import Finer, Method
@@ -22,12 +23,11 @@ CHUNK = 8192  # images scored at a time
 
 def evaluate(run: Run) -> Json:
     """Plain JSON values. A figure without images behind it is None."""
-    config, data = run.config, run.data
-    rows = data.rows([config.data.evaluate])
+    config, data, rows = run.config, run.data, run.rows
     table = data.table.iloc[rows.numpy()]
     labels = table["label"].to_numpy()
     groups = Groups(labels, table["attribute"].to_numpy(), data.task, data.train_counts)
-    predictions = {name: scores.argmax(1).numpy() for name, scores in run.scores.items()}
+    predictions = run.predictions()
     metrics = _outline(run, table, groups, predictions)
     if not len(groups.scored):
         return metrics
@@ -102,7 +102,7 @@ def _supervision(run: Run, method: Method) -> Json:
     return {
         "uses": sorted(method.uses),
         "pool": {
-            "splits": [split for split in ("train", "val", "test") if split in present],
+            "splits": [split for split in SPLITS if split in present],
             "images": len(pool),
             "class_labels": given("class", "label"),
             "attribute_labels": given("attribute", "attribute"),

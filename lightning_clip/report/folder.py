@@ -16,7 +16,7 @@ import pandas as pd
 import yaml
 
 from lightning_clip.config.load import SHIPPED
-from lightning_clip.config.run import Config
+from lightning_clip.config.run import SPEED_OPTIONS, Config
 from lightning_clip.config.section import Section
 from lightning_clip.data.locations import public
 from lightning_clip.utils.console import log
@@ -45,7 +45,7 @@ EDITS = {"task", "labels"}  # the same job, tried again: it replaces its own res
 UNKNOWN = "unknown"
 
 SOURCE = {"root", "dataset", "metadata", "file_column", "label_column"}
-NOT_COMPARED = {"url", "evaluate", "max_per_group", "skip_unreadable", "batch_size", "num_workers"}
+NOT_COMPARED = {"url", "evaluate", "max_per_group", "skip_unreadable", *SPEED_OPTIONS}
 
 
 def check_output(config: Config, parts: Files, uses_model: bool = True) -> None:
@@ -183,7 +183,7 @@ def _about_file(config: Config) -> About:
 
 def _about_data(config: Config, data: "Encoded") -> About:
     """Rows are compared only between runs that drew the same sample of the data."""
-    options = _given(config.data, exclude={*SOURCE, "url", "batch_size", "num_workers"})
+    options = _given(config.data, exclude={*SOURCE, "url", *SPEED_OPTIONS})
     sample = digest_json([config.seed, options])
     about = {
         "classes": digest_json(data.task.classes),

@@ -44,9 +44,8 @@ class Strip:
 class Examples:
     def __init__(self, run: Run, metrics: Json) -> None:
         self.run, self.metrics, self.baseline = run, metrics, metrics["baseline"]
-        self.rows = run.data.rows([run.config.data.evaluate])
+        self.rows, self.predictions = run.rows, run.predictions()
         self.labels = run.data.column("label", self.rows).numpy()
-        self.predictions = {name: scores.argmax(1).numpy() for name, scores in run.scores.items()}
 
     def confident(self) -> list[Strip]:
         """For data without labels: the baseline's surest images of each class."""

@@ -52,7 +52,7 @@ def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False
 
 def write_predictions(run: Run, path: Path, anonymous: bool = False) -> None:
     """`anonymous` keeps labels and predictions alone: no keys, captions or scores."""
-    rows = run.data.rows([run.config.data.evaluate]).numpy()
+    rows = run.rows.numpy()
     parts = (slice(start, start + BATCH) for start in range(0, max(len(rows), 1), BATCH))
     batches = (_batch(run, rows, part, anonymous) for part in parts)
     write_parquet(path, batches, {"format_version": str(PREDICTIONS_VERSION)})

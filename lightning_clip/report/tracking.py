@@ -1,4 +1,7 @@
-"""Weights & Biases, through Lightning's WandbLogger: offline unless asked, and never fatal."""
+"""Weights & Biases, through Lightning's WandbLogger: offline unless asked, and never fatal.
+
+Each command fills an `Entry` with what it sends. That of `predict` is in results.py.
+"""
 
 import os
 import sys

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from itertools import islice
 
 HOW_TO_GO_OFFLINE = (
     "For an offline machine, first run `python -m lightning_clip download` with the same config "
@@ -15,7 +16,7 @@ class UserError(ValueError):
 
 def some(items: Collection[object], limit: int = 5) -> str:
     """The first few items, quoted, and how many more there are."""
-    shown = ", ".join(repr(str(item)) for item, _ in zip(items, range(limit), strict=False))
+    shown = ", ".join(repr(str(item)) for item in islice(items, limit))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 

@@ -7,7 +7,6 @@ import pandas as pd
 from lightning_clip.config.section import absolute
 from lightning_clip.data.listing import paths_under, warn_left_out
 from lightning_clip.data.locations import expand, is_shard, is_url, public
-from lightning_clip.data.shards.index import ADDRESS_COLUMNS
 from lightning_clip.data.sources.root import (
     UNSUPPORTED,
     Contents,
@@ -69,4 +68,4 @@ def _files(folder: Path, names: list[str]) -> pd.DataFrame:
 
 def _samples(shards: ShardSet, cache_dir: Path) -> pd.DataFrame:
     table, _ = read_samples(shards, cache_dir)
-    return table[["key", *ADDRESS_COLUMNS]].assign(origin=shards.name)
+    return table.drop(columns="shard").assign(origin=shards.name)

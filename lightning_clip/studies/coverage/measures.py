@@ -42,7 +42,8 @@ class Terms:
 
 def task_terms(task: Task, config: CoverageConfig) -> Terms:
     task = task.worded()
-    names = [*task.classes, *(name for finer in task.subclasses.values() for name in finer)]
+    subclass_names, *_ = task.finer_names()
+    names = [*task.classes, *subclass_names]
     if wordless := [name for name in names if not words_of(task.phrase(name))]:
         raise UserError(f"{some(wordless)} has no letter or digit. Word it in task.phrases.")
 

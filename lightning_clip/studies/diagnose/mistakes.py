@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_clip.config.studies import DiagnoseConfig
 from lightning_clip.embedding.encoded import Encoded
-from lightning_clip.methods.base import UNKNOWN, Pool
+from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.metrics.breakdown import auroc
 from lightning_clip.studies.diagnose.subject import Finding, Subject
 from lightning_clip.utils.errors import UserError
@@ -171,7 +171,8 @@ def rivalry(subject: Subject) -> Finding:
         return Finding.not_drawn("rivalry", RIVALRY_TITLE, subject.why_not_described)
     rows = subject.held_out(own)
     images = subject.data.embeddings[rows]
-    dat = subject.dat.fit(subject.data.prompts, _pool(subject))
+    pool = subject.data.pool_of(subject.dat, torch.cat(subject.pool.members).sort().values)
+    dat = subject.dat.fit(subject.data.prompts, pool)
     nearness = dat.cosines(images.mean(0, keepdim=True)).flatten()
     rival = _rival(subject, own, subject.predictions[rows], nearness.tolist())
     both = torch.tensor([own, rival])
@@ -212,13 +213,6 @@ def _rivalry_sentence(numbers: dict[str, Any]) -> str:
         f"{wins['dat']:.0%} get the higher DAT score from their own group: weighing by density "
         f"{effect} this group."
     )
-
-
-def _pool(subject: Subject) -> Pool:
-    data, rows = subject.data, torch.cat(subject.pool.members).sort().values
-    labels, attributes, units = (data.column(c, rows) for c in ("label", "attribute", "unit"))
-    is_val = torch.isin(rows, data.rows(["val"]))
-    return Pool(data.embeddings[rows], labels, attributes, is_val, units, seed=data.seed)
 
 
 def _rival(subject: Subject, own: int, predictions: Tensor, nearness: list[float]) -> int:

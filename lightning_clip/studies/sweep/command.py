@@ -119,14 +119,8 @@ def draw_curves(numbers: Numbers) -> Figure:
         axes.remove()
     for axes in grid[:, 0]:
         axes.set_ylabel("Accuracy (%)")
-    keys = grid[0, 0].get_legend_handles_labels()
-    figure.legend(
-        *keys,
-        loc="outside upper center",
-        ncols=3 if columns < 3 else 5,
-        fontsize=7,
-        columnspacing=1,
-    )
+    keys, per_row = grid[0, 0].get_legend_handles_labels(), 3 if columns < 3 else 5
+    figure.legend(*keys, loc="outside upper center", ncols=per_row, fontsize=7, columnspacing=1)
     if len(curves) > 1:
         figure.supxlabel("In each panel the other settings keep their chosen values.", size=8)
     return figure

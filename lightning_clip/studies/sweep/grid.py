@@ -114,10 +114,10 @@ def _correct(
     correct = {split: np.zeros((len(methods), len(data.rows([split]))), bool) for split in splits}
     passes = sum(folds if split in method.pool else 1 for method in methods for split in splits)
     with progress("Sweeping", passes, "pass", delay=2) as bar, _each_note_once():
-        for family in families(methods):
-            for split, part, pool, queries in _passes(data, any_of(family), splits, folds):
+        for family in _grouped(dict(enumerate(methods)), _fit_key):
+            for split, part, pool, queries in _passes(data, _any_of(family), splits, folds):
                 labels = data.column("label", data.rows([split]))[part]
-                for index, scores in family_scores(family, data.prompts, pool, queries):
+                for index, scores in _family_scores(family, data.prompts, pool, queries):
                     correct[split][index, part.numpy()] = (scores.argmax(1) == labels).numpy()
                     bar.update()
     return correct
@@ -143,20 +143,20 @@ def _passes(
     data: Encoded, method: Method, splits: list[str], folds: int
 ) -> Iterator[tuple[str, Tensor, Pool, Queries]]:
     """A split, some of its rows, a pool that is apart from them, and their queries."""
-    pool, pool_rows = data.pool(method), data.rows(method.pool)
+    pool_rows = data.rows(method.pool)
     for split in splits:
-        rows, queries = data.rows([split]), data.queries(method, split)
+        rows = data.rows([split])
         fold = _folds(data, rows, folds) if split in method.pool else torch.zeros_like(rows)
         for number in fold.unique():
             part = (fold == number).nonzero().flatten()
             apart = _apart(data.table, pool_rows, rows[part])
-            if len(pool) and not apart.any():
+            if len(pool_rows) and not apart.any():
                 raise UserError(
                     f"Without the {split} images that it is judged on, and their data.unit, pool "
                     f"{' and '.join(method.pool)} is empty. Add images or units, or another split."
                 )
-            fields = {name: v[part] for name, v in vars(queries).items() if v is not None}
-            yield split, part, pool[apart], Queries(**fields)
+            pool = data.pool_of(method, pool_rows[apart])
+            yield split, part, pool, data.queries_of(method, rows[part])
 
 
 def _folds(data: Encoded, rows: Tensor, count: int) -> Tensor:
@@ -184,15 +184,11 @@ def _accuracies(
     return pd.DataFrame(map(groups.summary, correct)), pd.DataFrame(map(groups.accuracies, correct))
 
 
-def families(methods: list[Method]) -> Iterable[Family]:
-    return _grouped(dict(enumerate(methods)), _fit_key)
-
-
-def family_scores(
+def _family_scores(
     family: Family, prompts: Prompts, pool: Pool, queries: Queries
 ) -> Iterator[tuple[int, Tensor]]:
     """Each method's place in the grid, and its scores [N, C]."""
-    if _shares_work(any_of(family)):
+    if _shares_work(_any_of(family)):
         yield from _dat_scores(family, prompts, pool, queries.embeddings)
     else:
         for index, method in family.items():
@@ -200,7 +196,7 @@ def family_scores(
             yield index, score_method(fitted, queries, len(prompts.task.classes), pool.seed)
 
 
-def any_of(family: Family) -> Any:
+def _any_of(family: Family) -> Any:
     return next(iter(family.values()))
 
 
@@ -224,22 +220,22 @@ def _dat_scores(
     family: Family, prompts: Prompts, pool: Pool, images: Tensor
 ) -> Iterator[tuple[int, Tensor]]:
     """Each step is taken once for all the settings that do not change it."""
-    fitted = replace(any_of(family)).fit(prompts, pool)
+    fitted = replace(_any_of(family)).fit(prompts, pool)
     for same_search in _grouped(family, lambda dat: (dat.metric, dat.shortlist)):
         widest = _variant(fitted, max(same_search.values(), key=lambda dat: dat.k))
         by_density = list(_grouped(same_search, lambda dat: (dat.k, dat.estimator)))
         if widest.uses_shortlist:  # which depends on lambda, so only the fit is shared
             for same_density in by_density:
-                first = _variant(fitted, any_of(same_density))
+                first = _variant(fitted, _any_of(same_density))
                 for index, dat in same_density.items():
                     yield index, _variant(first, dat).score(Queries(images))
             continue
         cosines, class_cosines = fitted.cosines(images), images @ fitted.classes.T
-        kinds = [(dat.k, dat.estimator) for dat in map(any_of, by_density)]
+        kinds = [(dat.k, dat.estimator) for dat in map(_any_of, by_density)]
         densities = widest.densities(images, kinds).unbind(1)
         for same_density, density in zip(by_density, densities, strict=True):
             for same_lambda in _grouped(same_density, lambda dat: dat.lambda_):
-                group_scores = _variant(widest, any_of(same_lambda)).group_scores(cosines, density)
+                group_scores = _variant(widest, _any_of(same_lambda)).group_scores(cosines, density)
                 for index, dat in same_lambda.items():
                     yield index, _variant(widest, dat).class_scores(class_cosines, group_scores)
 

@@ -85,6 +85,15 @@ def test_datasets_stand_side_by_side_and_the_best_is_bold(add_run, tmp_path, met
     assert "| **80.0** |" in (tmp_path / "table.md").read_text()
 
 
+def test_a_worst_class_is_not_called_a_worst_group(add_run, tmp_path, capsys):
+    add_run("a", 0.5)
+    file = add_run("b", 0.5, root="cars") / "metrics.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"worst_over": "classes"}))
+    command.run([tmp_path / "runs"], tmp_path)
+    notes = re.findall(r"On (\w+), the worst is taken over (\w+)", capsys.readouterr().out)
+    assert notes == [("cars", "classes")]
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles(add_run, tmp_path):
     for seed in (0, 1):

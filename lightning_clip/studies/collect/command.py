@@ -20,7 +20,7 @@ def run(runs: list[Path], output: Path) -> None:
     results = collect(runs)
     table = arrange(results)
     with saving_in(output, FILES) as staged:
-        save_csv(staged / "table.csv", results.drop(columns=["title", "place"]))
+        save_csv(staged / "table.csv", results.drop(columns=["title", "place", "worst_over"]))
         save_text(staged / "table.md", f"<!-- {VERSION} -->\n\n{as_markdown(table)}")
         save_text(staged / "table.tex", f"% {VERSION}. {PACKAGES}\n{as_latex(table)}")
     print(as_markdown(table), end="")

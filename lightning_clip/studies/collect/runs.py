@@ -43,6 +43,7 @@ class Result:
     seed: int
     sampled: bool
     images: int
+    worst_over: str  # groups, attributes or classes
     figures: dict[str, float | None]
 
 
@@ -67,6 +68,7 @@ def collect(paths: Iterable[Path]) -> pd.DataFrame:
                 "method": first.method + settings,
                 "title": titles[first.method] + settings,
                 "place": places.get(first.method, len(places)),  # in a paper's table
+                "worst_over": first.worst_over,
             }
             rows.append(names | _summarise(_one_per_seed(variant)))
     return pd.DataFrame(rows)
@@ -227,6 +229,7 @@ def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> I
             seed=config["seed"],
             sampled=data["max_per_group"] is not None,
             images=metrics["samples"]["scored"],
+            worst_over=metrics.get("worst_over", "groups"),
             figures={figure: method[figure] for figure in FIGURES},
         )
 

@@ -104,6 +104,11 @@ def _notes(results: pd.DataFrame) -> list[str]:
         "Accuracy in percent: the worst group, the mean over images, and the gap between them.",
         "Bold is a model's best figure on a dataset, whatever labels the method uses.",
     ]
+    ungrouped = results.loc[results["worst_over"] != "groups", ["dataset", "worst_over"]]
+    notes += [
+        f"On {dataset}, the worst is taken over {over}, not over groups."
+        for dataset, over in ungrouped.drop_duplicates().to_numpy()
+    ]
 
     def sentences(rows: pd.DataFrame, columns: list[str], words: str) -> list[str]:
         return [

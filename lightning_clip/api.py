@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 from lightning_clip import pipeline
 from lightning_clip.config.load import load_config
 from lightning_clip.data.load import dataset_of
-from lightning_clip.embedding.encoded import Encoded
+from lightning_clip.embedding.encoded import BATCH_SIZE, Encoded
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import Prompts, Queries
 from lightning_clip.methods.registry import check_methods, make_method, method_name
@@ -25,8 +25,6 @@ from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.classify import as_table, classify_images, encode_images
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest
-
-BATCH_SIZE = 8192  # rows of the caller's embeddings that are converted and scored at a time
 
 Images = str | Path | Sequence[str | Path]
 """Image files, folders, patterns or shards."""

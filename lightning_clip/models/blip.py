@@ -27,7 +27,7 @@ from lightning_clip.models.weights import (
     check_pixels,
     check_vocabulary,
     digest_weights,
-    fetch,
+    local_first,
     refusing,
 )
 from lightning_clip.utils.errors import UserError
@@ -47,7 +47,7 @@ class BlipFiles:
         if Path(model).is_absolute():
             self.folder = _complete(Path(model))
         else:
-            self.folder = fetch(model, partial(_snapshot, model))
+            self.folder = local_first(model, partial(_snapshot, model))
         with refusing(str(self.folder), GET_IT_AGAIN):
             config = json.loads((self.folder / "config.json").read_bytes())
             self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))

@@ -22,17 +22,17 @@ from torchvision.transforms import Compose, PILToTensor
 
 from lightning_clip.config.run import ModelConfig
 from lightning_clip.models.backbone import Backbone, Preprocessing, linear_form
-from lightning_clip.models.checkpoints import load_checkpoint, locate
 from lightning_clip.models.clip_swaps import RESNET_FLOAT32_LAYERS, swap_resnet, swap_transformer
 from lightning_clip.models.fast import Swaps
+from lightning_clip.models.open_clip_files import load_checkpoint, locate
 from lightning_clip.models.weights import (
-    building,
     check_vocabulary,
     digest_weights,
-    fetch,
     hub_file,
+    local_first,
     refusing,
     require_words,
+    seeded_init,
 )
 
 MEASURED_IN_BF16 = ("ViT-B-32", "RN50")
@@ -79,7 +79,7 @@ class OpenClipBackbone(Backbone):
             return model.visual
         tower = _ImageTower(model)
         size = PreprocessCfg(**open_clip.get_model_preprocess_cfg(model)).input_size
-        with refusing(f"{self.name} cannot embed an image", CHECK_THE_CONFIG), building():
+        with refusing(f"{self.name} cannot embed an image", CHECK_THE_CONFIG), seeded_init():
             tower(torch.zeros(1, *size))
         return tower
 
@@ -114,7 +114,7 @@ class OpenClipBackbone(Backbone):
                 "trust_remote_code": False,
             }
             load = partial(_hf_tokenizer, source, self.max_tokens, **options)
-            tokenizer = fetch(source, load, "tokenizer")
+            tokenizer = local_first(source, load, "tokenizer")
             check_vocabulary(source, tokenizer.vocab_size, self.vocabulary_size)
             _validate_special_tokens({"pool_type": "none"} | text, tokenizer)
             return tokenizer
@@ -129,7 +129,7 @@ class OpenClipBackbone(Backbone):
 
     def _load(self) -> Any:
         checkpoint = self.source.checkpoint
-        with building():
+        with seeded_init():
             with _SkipRandomWeights() if checkpoint else nullcontext():
                 model = self._create()
             if checkpoint:

@@ -16,13 +16,13 @@ from transformers.utils import cached_file, logging
 from lightning_clip.models.backbone import Backbone, Preprocessing
 from lightning_clip.models.weights import (
     GET_IT_AGAIN,
-    building,
     check_pixels,
     check_vocabulary,
     digest_weights,
-    fetch,
+    local_first,
     refusing,
     require_words,
+    seeded_init,
 )
 from lightning_clip.utils.errors import UserError, some
 
@@ -33,12 +33,12 @@ def load_part(kind: Any, source: str, **options: Any) -> Any:
     """`kind.from_pretrained` of a folder or a Hub model, without running code that it brings."""
     with _quiet():
         load = partial(kind.from_pretrained, source, trust_remote_code=False, **options)
-        return fetch(source, load)
+        return local_first(source, load)
 
 
 def load_model(kind: Any, source: str, **options: Any) -> Any:
     """A frozen model. By itself, transformers would draw the weights that the files lack."""
-    with building():
+    with seeded_init():
         model, report = load_part(kind, source, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source} has no weights for {some(missing, 2)}. {GET_IT_AGAIN}")
@@ -48,7 +48,7 @@ def load_model(kind: Any, source: str, **options: Any) -> Any:
 def load_tokenizer(source: str) -> Any:
     load = partial(transformers.AutoTokenizer.from_pretrained, source, trust_remote_code=False)
     with _quiet():
-        return fetch(source, lambda **where: require_words(load(**where)), "tokenizer")
+        return local_first(source, lambda **where: require_words(load(**where)), "tokenizer")
 
 
 @contextmanager
@@ -69,7 +69,7 @@ class TransformersBackbone(Backbone):
         self.name = name
         self.model = self._load()
         self.tokenizer = load_tokenizer(name)
-        with refusing(f"{name} is not built like CLIP", CHOOSE_ANOTHER), building():
+        with refusing(f"{name} is not built like CLIP", CHOOSE_ANOTHER), seeded_init():
             text = self.model.config.text_config
             self.max_tokens = min(self.tokenizer.model_max_length, text.max_position_embeddings)
             self.vocabulary_size = text.vocab_size
@@ -90,7 +90,7 @@ class TransformersBackbone(Backbone):
     def image_tower(self) -> nn.Module:
         tower = _ImageTower(self._load())
         pixels = self.preprocessing.crop(Image.new("RGB", (64, 64)))[None].float()
-        with refusing(f"{self.name} is not built like CLIP", CHOOSE_ANOTHER), building():
+        with refusing(f"{self.name} is not built like CLIP", CHOOSE_ANOTHER), seeded_init():
             shapes = [*tower(pixels).shape], [*self.encode_texts(["a"], torch.device("cpu")).shape]
             if shapes[0] != shapes[1] or len(shapes[0]) != 2:
                 raise ValueError("it embeds an image as {} and a text as {}".format(*shapes))
@@ -123,7 +123,7 @@ class TransformersBackbone(Backbone):
 
 
 def _model_files(name: str) -> list[Path]:
-    config = Path(fetch(name, partial(cached_file, name, "config.json")) or "")
+    config = Path(local_first(name, partial(cached_file, name, "config.json")) or "")
     suffix = "safetensors" if any(config.parent.glob("model*.safetensors")) else "bin"
     return [config, *config.parent.glob(f"*.{suffix}")]
 

@@ -29,7 +29,7 @@ MIN_WORDS = 3  # one that was made up may count a space or two as words
 T = TypeVar("T")
 
 
-def fetch(source: str, load: Callable[..., T], part: str = "") -> T:
+def local_first(source: str, load: Callable[..., T], part: str = "") -> T:
     """Call a loader of a folder or a Hub model: with `local_files_only` on, then with it off.
 
     The loader must raise if files are missing, or they are never downloaded.
@@ -58,7 +58,7 @@ def hub_file(repository: str, *names: str) -> Path:
                     return path
         raise FileNotFoundError(f"found no {' or '.join(names)}")
 
-    return Path(fetch(repository, download))
+    return Path(local_first(repository, download))
 
 
 def _hub_answers() -> bool:
@@ -83,7 +83,7 @@ def refusing(subject: str, fix: str) -> Iterator[None]:
 
 
 @contextmanager
-def building() -> Iterator[None]:
+def seeded_init() -> Iterator[None]:
     """A model that is made in here is the same for any caller, whose random numbers it leaves."""
     with plain_float32(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_clip import __version__, pipeline
-from lightning_clip.config.run import Config
+from lightning_clip.config.run import SPEED_OPTIONS, Config
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.methods.registry import method_class
 from lightning_clip.models.backbone import Backbone, load_backbone
@@ -29,7 +29,7 @@ from lightning_clip.utils.ownership import RECORDS
 FINISHED = f"{RECORDS}/finished"  # in a run's folder: a hash of its inputs and its results
 RESULTS = ("metrics.json", "config.yaml", "predictions.parquet")  # what `collect` reads
 NOT_HASHED: dict[str, Any] = dict.fromkeys(["seed", "output_dir", "wandb"], True) | {
-    "data": {"batch_size", "num_workers"}
+    "data": set(SPEED_OPTIONS)
 }
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 import yaml
 
 from lightning_clip.config.load import merge
-from lightning_clip.config.run import Config
+from lightning_clip.config.run import SPEED_OPTIONS, Config
 from lightning_clip.data.locations import is_shard, is_url
 from lightning_clip.methods.registry import CATALOG, method_title
 from lightning_clip.metrics.schema import labels_used, pool_used
@@ -24,7 +24,6 @@ from lightning_clip.utils.ownership import EARLIER
 from lightning_clip.utils.versions import METRICS_VERSION
 
 FIGURES = ("worst_group", "mean", "gap", "train_weighted_mean", "mean_of_groups")
-NO_EFFECT = ("batch_size", "num_workers")  # options of `data` that change no result
 
 
 @dataclass(frozen=True)
@@ -204,7 +203,7 @@ def _read(folder: Path) -> list[Result]:
 
 
 def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> Iterator[Result]:
-    data = {name: value for name, value in config["data"].items() if name not in NO_EFFECT}
+    data = {name: value for name, value in config["data"].items() if name not in SPEED_OPTIONS}
     dataset = _last_part(data["root"] or data["dataset"] or data["metadata"])
     model = _last_part(config["model"]["name"])
     if ":" not in config["model"]["name"]:

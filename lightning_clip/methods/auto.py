@@ -101,7 +101,8 @@ def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator
     predictions = torch.empty(len(LAMBDAS), len(held.pool), dtype=torch.int64)
     for fold in held.folds.unique():
         inside = held.folds == fold
-        rest, embeddings = held.pool[~inside], held.pool.embeddings[inside]
+        rest = with_attributes(prompts, held.pool[~inside])  # DAT has no prompts for a found cue
+        embeddings = held.pool.embeddings[inside]
         members = rows_by_group(prompts.task, rest.labels, rest.attributes)
         if max(map(len, members)) < MIN_REFERENCES:
             return

@@ -1,6 +1,6 @@
 """A linear discriminant that weighs all groups alike, with `label_free` as its prior.
 
-1. Infer the blank attributes of the labelled images.
+1. Infer the blank attributes of the labelled images, or without any named, find the cues.
 2. Fit `label_free` on the whole pool, labelled or not.
 3. Fit the discriminant on the labelled images' embeddings and `label_free` logits.
 """
@@ -20,7 +20,7 @@ from lightning_clip.methods.base import (
     Stored,
 )
 from lightning_clip.methods.label_free import LabelFree
-from lightning_clip.methods.parts.attributes import with_attributes
+from lightning_clip.methods.parts.attributes import with_cues
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
 from lightning_clip.methods.parts.rows import by_blocks
 
@@ -52,7 +52,7 @@ class Balanced(Method):
         """Fit, and return the held-out predictions that come with it."""
         self.check_pool(pool.labels)
         has_label = pool.labels != UNKNOWN
-        labelled = with_attributes(prompts, pool.labelled())
+        labelled = with_cues(prompts, pool.labelled())
 
         attributes = pool.attributes.masked_scatter(has_label, labelled.attributes)
         self.prior = LabelFree()

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
+from lightning_clip.methods.parts.cues import find_cues
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant, span_of_differences
 from lightning_clip.methods.parts.rows import SAMPLE, blocks, random_rows
+from lightning_clip.utils.console import log
 
 ROUNDS = 3
 SHRINKAGE = 8
@@ -33,6 +35,23 @@ def attribute_span(prompts: Prompts) -> Tensor:
         return prompts.classes[:0]
     texts = prompts.wordings.embeddings if prompts.task.attribute_wordings else prompts.attributes
     return span_of_differences(texts)
+
+
+def with_cues(prompts: Prompts, pool: Pool) -> Pool:
+    """`with_attributes`, or where the task names no two values, the values of the cues found.
+
+    Those are numbered from 0 and stand for no name of the task. A lone name steers the search.
+    """
+    if len(prompts.task.attributes) > 1:
+        return with_attributes(prompts, pool)
+    hint = None
+    if prompts.task.attributes:  # the class prompts stand in for its opposite
+        hint = attribute_embeddings(prompts)[0] - prompts.classes.mean(0)
+    cues = find_cues(pool.embeddings, pool.labels, prompts.classes, hint, pool.seed)
+    if cues.found:
+        sizes = ", ".join(f"{size:,}" for size in cues.values.bincount().tolist())
+        log.info(f"Balancing on a cue found in the labelled images, which it splits into {sizes}.")
+    return replace(pool, attributes=cues.values)
 
 
 def with_attributes(prompts: Prompts, pool: Pool) -> Pool:

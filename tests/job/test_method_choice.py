@@ -37,7 +37,12 @@ def test_all_runs_every_method_but_those_that_caption(cli, pets):
 @pytest.mark.parametrize(
     ("edit", "flags", "left_out", "reason"),
     [
-        (lambda t: t.assign(attribute=None), [], "dat tie dfr", "needs attribute labels"),
+        (
+            lambda t: t.assign(attribute=None),
+            [],
+            "dat tie dfr group_weighted",
+            "needs attribute labels",
+        ),
         (
             lambda t: t.drop(columns="attribute"),
             ["--task.attributes", "[]", "--task.subclasses", "{}"],
@@ -47,13 +52,14 @@ def test_all_runs_every_method_but_those_that_caption(cli, pets):
         (
             lambda t: t[t.split == "test"],
             [],
-            "dat dat_star tie tie_star linear_probe dfr balanced balanced_star",
+            "dat dat_star tie tie_star linear_probe dfr balanced balanced_star "
+            "class_weighted group_weighted jtt",
             "where the data has no image",
         ),
         (
             lambda t: t,
             ["--data.evaluate", "val"],
-            "dfr balanced balanced_star auto",
+            "dfr balanced balanced_star auto class_weighted group_weighted jtt",
             "would fit on the labels of val",
         ),
     ],

@@ -31,7 +31,8 @@ RIDGE = 1 / 128  # of the total variance
 TRIALS = 6  # splits that are put to the slower tests
 
 # The tests. Gaps are in standard deviations.
-MIN_INFORMATION = 0.015  # nats per image that the side gives about the class
+MIN_INFORMATION = 0.05  # nats per image that the side gives about the class
+MIN_CLEAR_INFORMATION = 0.015  # the same, where the gap is clear
 MIN_EVIDENCE = 8  # nats in all, beyond one for each class
 MIN_GAP = 5.4
 CLEAR_GAP = 9  # a wider one earns no more
@@ -154,15 +155,21 @@ def _best_split(
 ) -> _Split | None:
     """Of the reader's points, which stand for this `share` of all images."""
     labels = reader.strata
-    enough = max(MIN_EVIDENCE + int(labels.max()), MIN_INFORMATION * len(labels) / share)
+
+    def matters(split: _Split, gap: float) -> bool:
+        """Balancing has a price, so a split that says little of the class must be clear."""
+        information = MIN_INFORMATION if split.gap < CLEAR_GAP else MIN_CLEAR_INFORMATION
+        enough = max(MIN_EVIDENCE + int(labels.max()), information * len(labels) / share)
+        return split.gap > gap and split.evidence > enough
+
     starts = _starts(reader) if hint is None else torch.cat([_starts(reader), hint[:, None]], 1)
-    splits = [s for s in _candidates(reader, starts) if s.evidence > enough and s.gap > MIN_GAP]
+    splits = [split for split in _candidates(reader, starts) if matters(split, MIN_GAP)]
     chosen = _first_trusted(splits, reader.points, prompts, is_first=share == 1)
     if hint is None:
         return chosen
     # Where no class has exceptions there is nothing to learn from, and the hint sorts alone.
     unlearnt = _candidates(reader, hint[:, None], rounds=0)
-    splits += [s for s in unlearnt if s.evidence > enough and s.gap > MIN_UNLEARNT_GAP]
+    splits += [split for split in unlearnt if matters(split, MIN_UNLEARNT_GAP)]
     # The user's word stands in for the other tests.
     hinted = [split for split in splits if _agreement(reader, split, hint) > MIN_HINT_GAP]
     return max(filter(None, [chosen, *hinted]), key=lambda split: split.merit, default=None)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.parts import cues
-from lightning_clip.methods.parts.attributes import with_cues
+from lightning_clip.methods.parts.attributes import with_attributes, with_cues
 from lightning_clip.methods.parts.cues import find_cues
 
 SKEWED = [[400, 20], [15, 200]]
@@ -150,3 +150,25 @@ def test_one_word_steers_the_search(make_world):
     assert not with_cues(blind.prompts, blind.pool).attributes.any()
     found = with_cues(steered.prompts, steered.pool).attributes
     assert adjusted_rand_score(world.pool.attributes.numpy(), found.numpy()) > 0.9
+
+
+@pytest.mark.parametrize("sizes", [SKEWED, [[150, 8, 8], [8, 150, 8], [8, 8, 150]]])
+def test_the_search_stands_in_for_names_that_miss_the_cue(make_world, sizes):
+    world = make_world(sizes, noise=0.12)
+    coded = told(world, ["a7", "a8", "a9"][: len(sizes)])
+    harmless = coded.prompts.attributes[torch.arange(len(world.pool)) % len(sizes)]
+    coded.pool = replace(coded.pool, embeddings=coded.pool.embeddings + 2 * harmless)
+
+    def agreement_of(infer):
+        found = infer(coded.prompts, coded.pool).attributes
+        assert found.max() < len(sizes)
+        return adjusted_rand_score(world.pool.attributes.numpy(), found.numpy())
+
+    assert agreement_of(with_cues) > 0.95 > agreement_of(with_attributes)
+
+
+def test_names_that_mean_something_keep_their_images(make_world):
+    world = make_world(SKEWED, noise=0.12)
+    named = told(world, ["a1", "a0"])
+    found = with_cues(named.prompts, named.pool).attributes
+    assert (found == 1 - world.pool.attributes).float().mean() > 0.98

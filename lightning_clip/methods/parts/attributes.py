@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize, one_hot, pad
 
 from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
-from lightning_clip.methods.parts.cues import find_cues
+from lightning_clip.methods.parts.cues import evidence, find_cues, overlap
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant, span_of_differences
 from lightning_clip.methods.parts.rows import SAMPLE, blocks, random_rows
 from lightning_clip.utils.console import log
@@ -18,6 +18,7 @@ ROUNDS = 3
 SHRINKAGE = 8
 MIXTURE_STEPS = 15
 ENOUGH_KNOWN = 4  # rows of each attribute from which they are a better start than the prompts
+NAMES_SUFFICE = 0.9  # if they say this share of what the found cues say about the class
 
 
 def attribute_embeddings(prompts: Prompts) -> Tensor:
@@ -38,20 +39,37 @@ def attribute_span(prompts: Prompts) -> Tensor:
 
 
 def with_cues(prompts: Prompts, pool: Pool) -> Pool:
-    """`with_attributes`, or where the task names no two values, the values of the cues found.
+    """`with_attributes`, helped by a search for cues where the attributes are little known.
 
-    Those are numbered from 0 and stand for no name of the task. A lone name steers the search.
+    Unless the task names two values or more, the attributes become the values of the cues found,
+    which stand for no name. A lone name steers the search.
     """
-    if len(prompts.task.attributes) > 1:
+    count = len(prompts.task.attributes)
+    if count > 1 and (pool.attributes != UNKNOWN).any():
         return with_attributes(prompts, pool)
-    hint = None
-    if prompts.task.attributes:  # the class prompts stand in for its opposite
-        hint = attribute_embeddings(prompts)[0] - prompts.classes.mean(0)
+    # The class prompts stand in for a lone name's opposite.
+    hint = attribute_embeddings(prompts)[0] - prompts.classes.mean(0) if count == 1 else None
     cues = find_cues(pool.embeddings, pool.labels, prompts.classes, hint, pool.seed)
+    values = cues.values
+    if count > 1:  # the names may be codes that mean nothing to the model
+        named, values = with_attributes(prompts, pool), cues.coarse_values(count)
+        of_names, of_cues = (evidence(v, pool.labels) for v in (named.attributes, values))
+        if not cues.found or of_names > NAMES_SUFFICE * of_cues:
+            return named
+        values = _matched(values, named.attributes, count)
     if cues.found:
-        sizes = ", ".join(f"{size:,}" for size in cues.values.bincount().tolist())
-        log.info(f"Balancing on a cue found in the labelled images, which it splits into {sizes}.")
-    return replace(pool, attributes=cues.values)
+        sizes = " + ".join(f"{size:,}" for size in values.unique(return_counts=True)[1].tolist())
+        log.info(f"Found a cue to balance on. It splits the labelled images into {sizes}.")
+    return replace(pool, attributes=values)
+
+
+def _matched(values: Tensor, guesses: Tensor, count: int) -> Tensor:
+    """Each value [N] as a different one of `count` names, by the rows' guessed names [N]."""
+    names: list[int] = []
+    for votes in overlap(values, guesses):
+        ranking = pad(votes, (0, count - len(votes))).argsort(descending=True, stable=True)
+        names.append(next(name for name in ranking.tolist() if name not in names))
+    return torch.tensor(names)[values]
 
 
 def with_attributes(prompts: Prompts, pool: Pool) -> Pool:

@@ -63,6 +63,13 @@ class Cues:
     values: Tensor  # [N], from 0 up: images with one value are on the same side of every cue
     found: list[Cue]  # in the order found; empty if none can be trusted
 
+    def coarse_values(self, count: int) -> Tensor:
+        """[N]: the values as they were when there were no more than `count`."""
+        values = torch.zeros_like(self.values)
+        for new, cue in enumerate(self.found[: count - 1], 1):
+            values[cue.sides == 1] = new
+        return values
+
 
 def find_cues(
     embeddings: Tensor, labels: Tensor, prompts: Tensor, hint: Tensor | None = None, seed: int = 0
@@ -102,6 +109,19 @@ def find_cues(
     return Cues(values, found)
 
 
+def overlap(first: Tensor, second: Tensor) -> Tensor:
+    """[N], [N] -> [A, B]: how many rows have each pair of values."""
+    height, width = int(first.max()) + 1, int(second.max()) + 1
+    return (first * width + second).bincount(minlength=height * width).view(height, width)
+
+
+def evidence(values: Tensor, labels: Tensor) -> float:
+    """What the values [N] say about the classes: N times their mutual information, in nats."""
+    counts = overlap(labels, values)
+    expected = counts.sum(1, keepdim=True) * (counts.sum(0) / len(labels))
+    return float(torch.xlogy(counts, counts / expected.clamp_min(1e-9)).sum())
+
+
 class _Reader:
     """Ridge regression on points [N, d], from how they differ within their `strata` [N]."""
 
@@ -133,11 +153,9 @@ class _Split:
         self.distances = ((scores - low) / (high - low) - sides).abs()  # from the centre, in gaps
         self.gap = float(self.distances.square().mean().rsqrt())
 
-        counts = (2 * labels + sides).bincount(minlength=2 * int(labels.max()) + 2).view(-1, 2)
-        expected = counts.sum(1, keepdim=True) * (counts.sum(0) / len(labels))
-        self.evidence = float(torch.xlogy(counts, counts / expected).sum())  # nats in all
+        self.evidence = evidence(sides, labels)
         self.merit = self.evidence * min(self.gap, CLEAR_GAP) ** 2
-        self.usual = counts.argmax(1)  # [C], the side of most of each class
+        self.usual = overlap(labels, sides).argmax(1)  # [C], the side of most of each class
         self.exceptions = sides != self.usual[labels]
 
         # One imagined exception near the boundary, so that a few cannot pass by luck.

@@ -22,7 +22,7 @@ from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes
 from lightning_clip.methods.parts.references import MIN_REFERENCES
-from lightning_clip.methods.parts.rows import FOLDS, rows_by_group
+from lightning_clip.methods.parts.rows import rows_by_group
 from lightning_clip.methods.zero_shot import GroupPrompts, ZeroShot
 from lightning_clip.metrics.accuracy import accuracy_by_group
 from lightning_clip.utils.console import log
@@ -30,6 +30,7 @@ from lightning_clip.utils.console import log
 LAMBDAS = (10.0, 1.0)  # the two that DAT's paper uses
 TRIAL_HERDINGS = 4  # enough to tell whether DAT leads clearly
 IMAGINED_ROWS = 10  # at the mean accuracy, so that a tiny group is not the worst by chance
+MIN_GROUP = 10  # held-out rows in every group, without which nothing is compared
 REQUIRED_LEAD = 2  # standard errors by which a rival must beat balanced
 
 Candidate = tuple[str, Method, Tensor]
@@ -68,7 +69,8 @@ class Auto(Method):
         balanced = Balanced(self.pool)
         held = balanced.cross_fit(prompts, pool)
         self.choice, self.chosen = "balanced", balanced
-        if not len(held.pool):
+        # Wrong labels gather in the rare groups, where they would reward the worst rival.
+        if held.is_noisy or not _covers_all_groups(held.pool):
             return
         by_attribute = prompts.task.worst_over == "attributes"
         groups = held.pool.attributes if by_attribute else held.pool.groups()
@@ -83,6 +85,15 @@ class Auto(Method):
             self.chosen.fit(prompts, with_attributes(prompts, pool.labelled()))
 
 
+def _covers_all_groups(held: Pool) -> bool:
+    """If not, the rule that leans most on the attribute would look best."""
+    if not len(held):
+        return False
+    sizes = held.groups().unique(return_counts=True)[1]
+    possible = len(held.labels.unique()) * len(held.attributes.unique())
+    return int((sizes >= MIN_GROUP).sum()) == possible
+
+
 def _rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Candidate]:
     unsupervised = {  # these read no class, so every row is held out
         "label_free": balanced.prior,
@@ -91,8 +102,7 @@ def _rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Can
     }
     for name, method in unsupervised.items():
         yield name, method, method.score(Queries(held.pool.embeddings)).argmax(1)
-    fills_folds = len(held.pool) >= FOLDS * len(held.pool.groups().unique())
-    if fills_folds and len(held.pool.labels.unique()) == len(prompts.task.classes):
+    if len(held.pool.labels.unique()) == len(prompts.task.classes):
         yield from _dat_rivals(prompts, balanced, held)
 
 

@@ -1,8 +1,8 @@
-"""A linear discriminant that weighs all groups alike, with `label_free` as its prior.
+"""A linear rule that compares images with the same attribute, with `label_free` as its prior.
 
 1. Infer the blank attributes of the labelled images, or without any named, find the cues.
 2. Fit `label_free` on the whole pool, labelled or not.
-3. Fit the discriminant on the labelled images' embeddings and `label_free` logits.
+3. Fit the rule on the labelled images' embeddings and `label_free` logits.
 """
 
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from lightning_clip.config.task import Task
 from lightning_clip.methods.base import (
     UNKNOWN,
     Method,
@@ -22,7 +23,10 @@ from lightning_clip.methods.base import (
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_cues
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
-from lightning_clip.methods.parts.rows import by_blocks
+from lightning_clip.methods.parts.rows import by_blocks, group_names, rows_by_group
+from lightning_clip.methods.registry import method_name
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import some
 
 
 class HeldOut(NamedTuple):
@@ -31,6 +35,7 @@ class HeldOut(NamedTuple):
     pool: Pool  # with completed attributes
     folds: Tensor
     predictions: Tensor
+    is_noisy: bool  # whether a share of the labels proved to be wrong
 
 
 @dataclass
@@ -53,6 +58,7 @@ class Balanced(Method):
         self.check_pool(pool.labels)
         has_label = pool.labels != UNKNOWN
         labelled = with_cues(prompts, pool.labelled())
+        self._name_unseen_groups(prompts.task, labelled)
 
         attributes = pool.attributes.masked_scatter(has_label, labelled.attributes)
         self.prior = LabelFree()
@@ -63,13 +69,27 @@ class Balanced(Method):
         model = GroupDiscriminant(
             replace(labelled, labels=labels), lambda rows: prior(in_pool[rows])[:, self.seen]
         )
-        self.weight, self.bias, logits = model.solve()
-        return HeldOut(labelled[model.held_rows], model.held_folds, self.seen[logits.argmax(1)])
+        rule = model.solve()
+        self.weight, self.bias = rule.weight, rule.bias
+        rows = model.held_rows
+        predictions = self.seen[rule.logits.argmax(1)][: len(rows)]
+        return HeldOut(labelled[rows], model.folds[rows], predictions, bool(model.trust.min() < 1))
 
     def score(self, queries: Queries) -> Tensor:
         """Log probabilities. A class with no labelled image keeps the prior's."""
         width = queries.embeddings.shape[1] + self.prior.class_count
         return by_blocks(self._log_probabilities, queries.embeddings, width=width)
+
+    def _name_unseen_groups(self, task: Task, labelled: Pool) -> None:
+        if len(task.attributes) < 2:  # any attribute was found in the images, and has no name
+            task = task.model_copy(update={"attributes": []})
+        members = rows_by_group(task, labelled.labels, labelled.attributes)
+        names = zip(group_names(task), members, strict=True)
+        if unseen := [name for name, rows in names if not len(rows)]:
+            log.warning(
+                f"{method_name(self)} has seen no labelled image of {some(unseen)}, and goes by "
+                "the prompts and the other groups there. Label a few to be sure."
+            )
 
     def _log_probabilities(self, embeddings: Tensor) -> Tensor:
         prior = self.prior.score(Queries(embeddings)).log_softmax(1)

@@ -3,6 +3,7 @@
 1. Project the directions in which the attributes differ out of the finest names' prompts.
 2. Centre the prompts' logits a little on the pool.
 3. In turn, guess each image's name, and add the names' image prototypes to their prompts.
+4. Move the border between two classes to the middle between their prototypes.
 """
 
 from collections.abc import Callable
@@ -29,11 +30,16 @@ from lightning_clip.methods.parts.rows import (
 
 LOGIT_SCALE = 100  # CLIP's own
 MIN_LOGIT = -50  # keeps probabilities clear of float32's denormal range
-CENTRING = 0.25  # of the pool's mean logits; all would assume that the classes are equally common
+CENTRING = 0.33  # of the pool's mean logits; all would assume that the classes are equally common
 IMAGE_WEIGHT = 0.5  # of the prototypes' logits, beside the prompts'
 ROUNDS = 5
 SHRINKAGE = 0.7
 SUPPRESSION = 10
+RIDGE = 4  # imagined images at the centre, for each name and attribute
+IMAGINED_IMAGES = 20  # of each class, or the shares of many small classes would run away
+HALF_WEIGHT_SIZE = 60  # images of a class at which its prototype counts half in moving a border
+BORDER_STEPS = 20
+BORDER_RIDGE = 0.03  # leaves the border alone between classes that are seldom confused
 
 
 @dataclass
@@ -63,7 +69,7 @@ class LabelFree(Method):
             for fold in folds.unique():
                 held, other = folds == fold, copy(self)
                 if not held.all():
-                    other.weight, other.bias = prototypes.added(self, held)
+                    other.weight, other.bias, _ = prototypes.added(self, held)
                     model_of_row[rows[held]] = len(models)
                     models.append(other)
 
@@ -117,9 +123,12 @@ class LabelFree(Method):
         # Centring offsets a prompt that suits every image. But the mean of a small pool says more
         # of which classes happen to be in it, and would spoil prompts that were right.
         self.bias = -CENTRING / model.doubt * model.centre @ self.weight
-        prototypes = _Prototypes(model, embeddings, attributes, self.weight, self.bias)
+        prototypes = _Prototypes(
+            model, embeddings, attributes, self.weight, self.bias, torch.zeros(len(names))
+        )
         for _ in range(ROUNDS):
-            self.weight, self.bias = prototypes.added(self)
+            self.weight, self.bias, shares = prototypes.added(self)
+            prototypes = replace(prototypes, log_shares=shares)
         return rows, prototypes
 
 
@@ -130,15 +139,58 @@ class _Prototypes:
     attributes: Tensor  # [N, M]
     text_weight: Tensor  # [D, S]
     text_bias: Tensor  # [S]
+    log_shares: Tensor  # [S], of each name's class in the pool
 
-    def added(self, guesser: LabelFree, held: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Weight and bias of the prompts, plus those of the images that are guessed to match."""
-        effects = self.model.effects(
-            lambda rows: guesser.name_logits(self.embeddings[rows]).exp(), self.attributes, held
-        )
+    def added(
+        self, guesser: LabelFree, held: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Weight and bias of the prompts plus the images that are guessed to match; new shares.
+
+        The guesses allow for the shares. Without that, the edge of a common class would be taken
+        for a rare one, and would draw the rare one's prototype towards it.
+        """
+
+        def guess(rows: slice) -> Tensor:
+            return (guesser.name_logits(self.embeddings[rows]) + self.log_shares).softmax(1)
+
+        moments = self.model.moments(guess, self.attributes, held)
+        effects = moments.effects(RIDGE, RIDGE)
         weight, bias = effects.discriminant(SHRINKAGE * self.model.doubt, SUPPRESSION)
         bias -= self.model.centre @ weight
-        return self.text_weight + IMAGE_WEIGHT * weight, self.text_bias + IMAGE_WEIGHT * bias
+        # Images that differ in more than their class give sure logits that fail on other groups.
+        text, image = (_spread(effects.classes, part) for part in (self.text_weight, weight))
+        factor = (text / image).clamp_max(IMAGE_WEIGHT)
+        both = copy(guesser)
+        both.weight, both.bias = self.text_weight + factor * weight, self.text_bias + factor * bias
+
+        parents, sizes = guesser.parents, moments.overlap.sum(1)
+        of_class = parents.bincount(sizes)[parents]
+        logits = both.score(Queries(self.model.centre + effects.classes))
+        weights = sizes / (of_class + HALF_WEIGHT_SIZE * self.model.doubt)
+        offsets = _middle_offsets(logits, parents, weights)
+        shares = (of_class + IMAGINED_IMAGES) / parents.bincount()[parents].sqrt()
+        return both.weight, both.bias + offsets[parents], shares.log()
+
+
+def _spread(points: Tensor, weight: Tensor) -> Tensor:
+    """How far apart the logits of one point lie, as a root mean square."""
+    variances = by_blocks(lambda rows: (rows @ weight).var(1), points, width=weight.shape[1])
+    return variances.mean().sqrt().clamp_min(1e-6)
+
+
+def _middle_offsets(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
+    """[C] offsets that best predict the `classes` [S] of prototypes from their logits [S, C].
+
+    With two prototypes, they put the border halfway between them. Adding half of the log
+    weights keeps it there when one weighs less, so that a weight only says how far to move it.
+    """
+    wanted = classes.bincount(weights)
+    logits, offsets = logits + (wanted + 1e-9).log() / 2, torch.zeros(len(wanted))
+    for _ in range(BORDER_STEPS):  # Newton's, halved because all classes move at once
+        guesses = (logits + offsets).softmax(1)
+        curvature = 2 * weights @ (guesses * (1 - guesses)) + BORDER_RIDGE
+        offsets += (wanted - weights @ guesses - BORDER_RIDGE * offsets) / curvature
+    return offsets
 
 
 def _finest_names(prompts: Prompts) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.parts.attributes import with_attributes
-from lightning_clip.methods.parts.discriminant import GroupDiscriminant, blend, equalising_offsets
+from lightning_clip.methods.parts.calibration import Evidence, blend, equalising_offsets
+from lightning_clip.methods.parts.discriminant import GroupDiscriminant
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
 from lightning_clip.methods.parts.rows import even_rows, stratified_folds
 
@@ -22,8 +23,8 @@ def seeded(seed=0):
 def test_two_images_that_the_prompts_score_alike_do_not_magnify_them(make_world):
     pool = make_world([[1], [1]]).pool
     pool = replace(pool, attributes=torch.zeros_like(pool.labels))
-    weight, *_ = GroupDiscriminant(pool, torch.tensor([[0, 1], [0, 1.001]]).__getitem__).solve()
-    assert weight[-2:].abs().max() < 10
+    rule = GroupDiscriminant(pool, torch.tensor([[0, 1], [0, 1.001]]).__getitem__).solve()
+    assert rule.weight[-2:].abs().max() < 10
 
 
 @pytest.mark.parametrize(
@@ -76,8 +77,8 @@ def test_blend_finds_the_minimum():
     labels = (
         (logits @ torch.tensor([3.0, -0.5])).softmax(1).multinomial(1, generator=seeded())[:, 0]
     )
-    coefficients, loss = blend(logits, labels, torch.ones(400))
-    coefficients.requires_grad_()
+    found, loss = blend(logits.unbind(2), labels, torch.ones(400), [1.0, 1.0], [1.0, 1.0])
+    coefficients = torch.tensor(found, requires_grad=True)
     exact = cross_entropy(logits @ coefficients, labels, reduction="sum")
     exact = exact + (coefficients - 1).square().sum() / 2
     assert loss == pytest.approx(exact.item(), rel=1e-4)
@@ -88,7 +89,8 @@ def test_offsets_even_out_the_worst_groups():
     labels, attributes = torch.arange(8000) % 2, torch.arange(8000) // 2 % 2
     means = torch.tensor([[-6.0, -4], [1, 4]])[labels, attributes]  # the best threshold is -1.5
     gaps = means + 2 * torch.randn(8000, generator=seeded())
-    offsets = equalising_offsets(torch.stack([0 * gaps, gaps], 1), labels, attributes)
+    evidence = Evidence(labels, attributes, torch.ones(8000), (2, 2))
+    offsets = equalising_offsets(torch.stack([0 * gaps, gaps], 1), evidence)
     assert offsets.diff().item() == pytest.approx(1.5, abs=0.35)
 
 

@@ -1,34 +1,36 @@
-"""The fit behind `balanced`: a linear discriminant in which all groups weigh alike.
+"""The fit behind `balanced`: tell the classes apart among images that share an attribute.
 
-Its features are the embedding and a prior's class logits. Held-out scores choose the shrinkage,
-how much of the prior to add on top, and the class offsets.
+Its features are the embedding and a prior's class logits. A ridge regression learns the classes
+with the attribute held fixed. Held-out scores then show how far the attribute still moves the
+regression and the prior, how much of each to take, and where the borders between classes belong.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from lightning_clip.methods.base import Pool
-from lightning_clip.methods.parts.effects import Effects, Moments
-from lightning_clip.methods.parts.rows import FOLDS, block_rows, blocks, even_rows, stratified_folds
+from lightning_clip.methods.parts.calibration import (
+    Evidence,
+    blend,
+    equalising_offsets,
+    even_weights,
+    label_noise,
+)
+from lightning_clip.methods.parts.effects import Moments, linear_discriminant
+from lightning_clip.methods.parts.rows import FOLDS, block_rows, even_rows, stratified_folds
 
-SHRINKAGES = (3, 0.03, 0.15, 0.7, 15)  # the first wins a tie
-SUPPRESSION = 1  # see `Effects.discriminant`
-HALF_WEIGHT_SIZE = 8  # a group of n rows weighs n / (n + 8), so that a few rows cannot dominate
-ATTRIBUTE_RIDGE = 0.05  # where class and attribute always go together, the class gets the credit
 HELD_OUT = 8_000  # rows that the choices are made on
-
-NEWTON_STEPS = 10
-MAX_STEP = 1.5  # a full Newton step can overshoot where the classes are separable
-OFFSET_STEPS = 40
-OFFSET_RATE = 0.5
-OFFSET_DECAY = 0.15  # pulls the offsets towards zero
-SMOOTHING = 0.5  # in logits: a row this near the boundary counts as part of an error
-IMAGINED_ROWS = 60  # at the average error rate, so that a tiny group cannot steer an offset
+SHRINKAGES = (0.3, 3, 15)
+HALF_WEIGHT_SIZE = 2  # in the regression, a group of n rows weighs n / (n + 2)
+TIE_RIDGE = 0.03  # decides whether class or attribute gets the credit where they always go together
+LEAN_RIDGE = 0.2  # keeps a stray image or two from setting the attribute's lean
+HALF_SAY = 5  # telling rows per class at which the labels and the prior start out alike
+NOISE_PASSES = 2
 
 
 def joined(embeddings: Tensor, prior: Tensor) -> Tensor:
@@ -36,95 +38,169 @@ def joined(embeddings: Tensor, prior: Tensor) -> Tensor:
     return torch.cat([embeddings, _centred(prior)], 1)
 
 
-class GroupDiscriminant:
-    """For a pool with no blank and K classes, and the prior's logits [rows, K] for any rows.
+@dataclass(frozen=True)
+class Rule:
+    """A linear rule, and the logits that it gives each judged row when fitted without that row."""
 
-    One pass over the rows gives each fold's moments; all fits come from those.
-    """
+    weight: Tensor  # [D + K, K]
+    bias: Tensor  # [K]
+    logits: Tensor  # [rows, K]
+
+    def __add__(self, other: "Rule") -> "Rule":
+        return Rule(self.weight + other.weight, self.bias + other.bias, self.logits + other.logits)
+
+    def __mul__(self, factor: Tensor | float) -> "Rule":
+        return Rule(self.weight * factor, self.bias * factor, self.logits * factor)
+
+    def __matmul__(self, matrix: Tensor) -> "Rule":
+        return Rule(self.weight @ matrix, self.bias @ matrix, self.logits @ matrix)
+
+    def shifted(self, offsets: Tensor) -> "Rule":
+        return Rule(self.weight, self.bias + offsets, self.logits + offsets)
+
+    def unit(self) -> "Rule":
+        """Scaled so that the root mean square of its logits is 1."""
+        return self * (1 / self.logits.square().mean().sqrt().clamp_min(1e-6))
+
+
+class GroupDiscriminant:
+    """For a pool with no blank and K classes, and the prior's logits [rows, K] for any rows."""
 
     def __init__(self, pool: Pool, prior: Callable[[Tensor], Tensor]) -> None:
         self.pool, self.prior = pool, prior
         self.classes, self.width = int(pool.labels.max()) + 1, int(pool.attributes.max()) + 1
         self.groups = pool.groups()
-        folds = stratified_folds(self.groups, pool.units, FOLDS, pool.seed)
+        self.folds = stratified_folds(self.groups, pool.units, FOLDS, pool.seed)
+        self.trust = torch.ones(len(pool))  # the probability that a row's class is right
 
-        self.sample = even_rows(self.groups, HELD_OUT, pool.seed)
-        features = self._features(self.sample)
+        sample = even_rows(self.groups, HELD_OUT, pool.seed)
+        features = self._features(sample)
         self.centre = features.mean(0)
         self.scale = self._scale(features.sub_(self.centre))
 
-        weights = _row_weights(self.groups)
-        self.moments: dict[int, Moments] = {}
-        for fold in folds.unique().tolist():
-            chunks = (folds == fold).nonzero().flatten().split(block_rows(len(self.centre)))
-            self.moments[fold] = reduce(
-                add, (self._moments(rows, weights[rows]) for rows in chunks)
+        self.held_rows = sample[self._can_hold_out()[sample]]
+        self.judged = self.held_rows if len(self.held_rows) else sample
+
+    def solve(self) -> Rule:
+        """Fit, and where some labels prove to be wrong, fit again with less trust in those."""
+        rule = self._fit()
+        for _ in range(NOISE_PASSES if len(self.held_rows) else 0):
+            trust = self._trust(rule)
+            if trust is None:
+                break
+            self.trust = trust
+            rule = self._fit()
+        return rule
+
+    def _fit(self) -> Rule:
+        evidence = self._evidence(self.judged, self.trust[self.judged])
+        prior = self._prior_rule()
+        even = even_weights(evidence.groups, evidence.weights, HALF_WEIGHT_SIZE)
+        even *= even.sum() / even.square().sum()  # they sum to the effective sample size
+        (earned,), _ = blend([prior.logits], evidence.labels, even, start=[1.0])
+        # Prompts that fail on the labelled images cannot tell the class from the attribute either.
+        credit = min(max(earned, 0), 1)
+        of_attributes, *learnt = self._regressions(credit)
+
+        say = self._say_of_labels()
+        share = max(say, 1 - credit)
+        start = [share * max(earned, 1), (1 - say) * earned]
+        if not len(self.held_rows):
+            return learnt[1] * start[0] + prior * start[1]
+
+        prior = _without_lean(prior, of_attributes, evidence)
+        rules, losses = [], []
+        for rule in learnt:
+            rule = _without_lean(rule, of_attributes, evidence)
+            (of_learnt, of_prior), loss = blend(
+                [rule.logits, prior.logits],
+                evidence.labels,
+                evidence.weights,
+                start,
+                variances=[share, 1],
+                known=evidence.log_shares(),
             )
+            rules.append(rule * of_learnt + prior * of_prior)
+            losses.append(loss)
+        odds = torch.tensor(losses).neg().softmax(0)
+        rule = reduce(add, map(Rule.__mul__, rules, odds))
+        return rule.shifted(equalising_offsets(rule.logits, evidence))
 
-        self.held_rows = self.sample[self._can_hold_out(folds)[self.sample]]
-        self.held_folds = folds[self.held_rows]
+    def _say_of_labels(self) -> float:
+        """From 0 to 1, by the number of rows that part each class from the attribute.
 
-    def solve(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Weight [D + K, K], bias [K], and the held-out logits of `held_rows`."""
-        rows = self.held_rows
-        if not len(rows):
-            return *self._unvalidated(), torch.empty(0, self.classes)
-        prior = _centred(self.prior(rows))
-        trials = []
-        for shrinkage, learnt in zip(SHRINKAGES, self._held_out_logits(), strict=True):
-            coefficients, loss = self._blend(torch.stack([learnt, prior], 2), rows)
-            trials.append((loss, shrinkage, coefficients, learnt))
-        _, shrinkage, coefficients, learnt = min(trials, key=lambda trial: trial[0])
-        logits = coefficients[0] * learnt + coefficients[1] * prior
+        The eigenvalues count those rows for each contrast between classes. Their harmonic mean is
+        near 0 if even a few contrasts have none.
+        """
+        sizes = self._evidence(torch.arange(len(self.pool)), self.trust).sizes.double()
+        information = sizes.sum(1).diag() - sizes / sizes.sum(0).clamp_min(1e-6) @ sizes.T
+        counts = torch.linalg.eigvalsh(information)[1:] + 0.1
+        return float(1 / (1 + HALF_SAY * counts.reciprocal().sum() / max(len(counts), 1)))
 
-        offsets = equalising_offsets(logits, self.pool.labels[rows], self.pool.attributes[rows])
-        weight, bias = self._discriminant(self._effects(without=None), shrinkage)
-        weight, bias = self._with_prior(weight, bias, *coefficients)
-        return weight, bias + offsets, logits + offsets
+    def _trust(self, rule: Rule) -> Tensor | None:
+        """[N], or None if the labels look right."""
+        rows, labels, attributes = self.judged, self.pool.labels, self.pool.attributes
+        groups = self.groups[rows]
+        stands_for = self.groups.bincount()[groups] / groups.bincount()[groups]
+        trust_in = label_noise(rule.logits, self._evidence(rows, stands_for / stands_for.mean()))
+        if trust_in is None:
+            return None
+        trust = torch.empty(len(self.pool))
+        for part in torch.arange(len(self.pool)).split(block_rows(len(self.centre))):
+            logits = self._features(part) @ rule.weight + rule.bias
+            trust[part] = trust_in(logits, labels[part], attributes[part])
+        return trust.index_copy(0, rows, trust_in(rule.logits, labels[rows], attributes[rows]))
 
-    def _unvalidated(self) -> tuple[Tensor, Tensor]:
-        """With nothing held out, the discriminant gets unit size, and the prior what it earns."""
-        weight, bias = self._discriminant(self._effects(without=None), SHRINKAGES[0])
-        of_learnt = 1 / _size(_centred(self._features(self.sample) @ weight + bias))
-        (of_prior,), _ = self._blend(_centred(self.prior(self.sample))[..., None], self.sample)
-        return self._with_prior(weight, bias, of_learnt, of_prior)
+    def _evidence(self, rows: Tensor, weights: Tensor) -> Evidence:
+        shape = self.classes, self.width
+        return Evidence(self.pool.labels[rows], self.pool.attributes[rows], weights, shape)
 
-    def _blend(self, logits: Tensor, rows: Tensor) -> tuple[Tensor, float]:
-        """`blend` for the logits of `rows`, whatever their size. Overwrites them."""
-        weights = _row_weights(self.groups[rows])
-        weights *= weights.sum() / weights.square().sum()  # they sum to the effective sample size
-        sizes = _size(logits)
-        coefficients, loss = blend(logits.div_(sizes), self.pool.labels[rows], weights)
-        return coefficients / sizes, loss
+    def _prior_rule(self) -> Rule:
+        weight = torch.zeros(len(self.centre), self.classes)
+        weight[-self.classes :].diagonal().fill_(1)
+        return Rule(weight, torch.zeros(self.classes), _centred(self.prior(self.judged))).unit()
 
-    def _with_prior(
-        self, weight: Tensor, bias: Tensor, of_learnt: Tensor, of_prior: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """One weight and bias for of_learnt * the discriminant + of_prior * the prior."""
-        weight = of_learnt * weight
-        weight[-self.classes :].diagonal().add_(of_prior)
-        return weight, of_learnt * bias
+    def _regressions(self, credit: float) -> list[Rule]:
+        """A rule for the attribute, then one for the class at each shrinkage, all of unit size.
 
-    def _held_out_logits(self) -> Tensor:
-        """[shrinkages, rows, K], centred."""
-        logits = torch.empty(len(SHRINKAGES), len(self.held_rows), self.classes)
-        for fold in self.held_folds.unique().tolist():
-            effects, held = self._effects(without=fold), self.held_folds == fold
-            features = self._features(self.held_rows[held])
-            for index, shrinkage in enumerate(SHRINKAGES):
-                weight, bias = self._discriminant(effects, shrinkage)
-                logits[index, held] = _centred(features @ weight + bias)
-        return logits
+        One pass over the rows gives each fold's moments; all fits come from those.
+        """
+        weights = even_weights(self.groups, self.trust, HALF_WEIGHT_SIZE)
+        moments = {}
+        for fold in self.folds.unique().tolist():
+            chunks = (self.folds == fold).nonzero().flatten().split(block_rows(len(self.centre)))
+            moments[fold] = reduce(add, (self._moments(rows, weights[rows]) for rows in chunks))
 
-    def _effects(self, without: int | None) -> Effects:
-        moments = reduce(add, (part for fold, part in self.moments.items() if fold != without))
-        return moments.effects(class_ridge=1e-4, attribute_ridge=ATTRIBUTE_RIDGE)
+        whole = self._regress(reduce(add, moments.values()), credit)
+        rules = [Rule(w, b, torch.empty(len(self.judged), len(b))) for w, b in whole]
+        for fold in self.folds[self.judged].unique().tolist():
+            fits = whole
+            if len(self.held_rows):
+                others = (part for other, part in moments.items() if other != fold)
+                fits = self._regress(reduce(add, others), credit)
+            inside = self.folds[self.judged] == fold
+            features = self._features(self.judged[inside])
+            for rule, (weight, bias) in zip(rules, fits, strict=True):
+                rule.logits[inside] = features @ weight + bias
+        return [rule.unit() for rule in rules]
 
-    def _discriminant(self, effects: Effects, shrinkage: float) -> tuple[Tensor, Tensor]:
-        """Weight and bias for features that are neither centred nor scaled."""
-        weight, bias = effects.discriminant(shrinkage, SUPPRESSION)
-        weight = weight * self.scale[:, None]
-        return weight, bias - self.centre @ weight
+    def _regress(self, moments: Moments, credit: float) -> list[tuple[Tensor, Tensor]]:
+        """Weights and biases, for features that are neither centred nor scaled.
+
+        At a `credit` of 1 the attribute explains all that either could, at 0 the class does.
+        """
+        effects = moments.effects(1e-4 + TIE_RIDGE * credit, 1e-4 + TIE_RIDGE * (1 - credit))
+        middle = effects.classes.mean(0)
+        classes, attributes = effects.classes - middle, effects.attributes
+        covariance = effects.noise + classes.T @ classes / len(classes) + attributes.T @ attributes
+        problems = [(attributes, effects.noise, 1.0)]
+        problems += [(classes, covariance, shrinkage) for shrinkage in SHRINKAGES]
+        fits = []
+        for means, noise, shrinkage in problems:
+            weight, _ = linear_discriminant(means, noise, shrinkage * effects.spread)
+            scaled = weight * self.scale[:, None]
+            fits.append((scaled, -middle @ weight - self.centre @ scaled))
+        return fits
 
     def _moments(self, rows: Tensor, weights: Tensor) -> Moments:
         points = (self._features(rows) - self.centre) * self.scale
@@ -132,8 +208,7 @@ class GroupDiscriminant:
         totals = points.new_zeros(self.classes + self.width, points.shape[1])
         totals.index_add_(0, self.pool.labels[rows], weighted)
         totals.index_add_(0, self.classes + self.pool.attributes[rows], weighted)
-        overlap = self.groups[rows].bincount(weights, minlength=self.classes * self.width)
-        return Moments(overlap.view(self.classes, -1), totals, weighted.T @ points)
+        return Moments(self._evidence(rows, weights).sizes, totals, weighted.T @ points)
 
     def _features(self, rows: Tensor) -> Tensor:
         return joined(self.pool.embeddings[rows], self.prior(rows))
@@ -150,65 +225,32 @@ class GroupDiscriminant:
         scale[-self.classes :] = (of_image / of_prior.clamp_min(len(centred))).sqrt()
         return scale
 
-    def _can_hold_out(self, folds: Tensor) -> Tensor:
+    def _can_hold_out(self) -> Tensor:
         """[N]. A class in a single fold cannot be learnt without it; one class judges nothing."""
         present = torch.zeros(self.classes, FOLDS, dtype=torch.bool)
-        present[self.pool.labels, folds] = True
+        present[self.pool.labels, self.folds] = True
         in_several = present.sum(1) > 1  # [K]
         return in_several[self.pool.labels] & (in_several.sum() > 1)
 
 
-def _row_weights(groups: Tensor) -> Tensor:
-    return 1 / (groups.bincount()[groups] + HALF_WEIGHT_SIZE)
+def _without_lean(rule: Rule, of_attributes: Rule, evidence: Evidence) -> Rule:
+    """`rule`, less what the attribute adds to its held-out logits within a class.
+
+    The groups' mean logits are regressed on their mean attribute logits. Single rows would not do:
+    the noise in their attribute logits would flatten the slope.
+    """
+    (classes, width), groups = evidence.shape, evidence.groups
+    weights = even_weights(groups, evidence.weights)[:, None]
+    mass = torch.zeros(classes * width, 1).index_add_(0, groups, weights).view(classes, width, 1)
+    shares = of_attributes * ((width - 1) ** 0.5 / width)  # as large as a one-hot attribute
+    totals = torch.zeros(classes * width, width).index_add_(0, groups, shares.logits * weights)
+    totals = totals.view(classes, width, width)
+    of_class = totals.sum(1, keepdim=True) / mass.sum(1, keepdim=True).clamp_min(1e-9)
+    contrasts = (totals / mass.clamp_min(1e-9) - of_class).flatten(0, 1)[groups]  # [rows, M]
+    gram = (contrasts * weights).T @ contrasts + LEAN_RIDGE * torch.eye(width)
+    lean = torch.linalg.solve(gram, (contrasts * weights).T @ rule.logits)  # [M, K]
+    return (rule + shares @ -lean).unit()
 
 
 def _centred(logits: Tensor) -> Tensor:
     return logits - logits.mean(1, keepdim=True)
-
-
-def _size(logits: Tensor) -> Tensor:
-    """The root mean square over rows and classes."""
-    return logits.square().mean((0, 1)).sqrt().clamp_min(1e-6)
-
-
-def blend(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, float]:
-    """Coefficients [K] for K sets of logits [N, C, K], and the penalised log loss they reach.
-
-    The logits are of unit size, and a unit Gaussian prior holds the coefficients near 1.
-    """
-    count = logits.shape[2]
-    coefficients = torch.ones(count)
-    truth = logits[torch.arange(len(labels)), labels]  # [N, K]
-    for _ in range(NEWTON_STEPS):
-        hessian, gradient = torch.eye(count), coefficients - 1
-        for rows in blocks(len(labels), logits.shape[1:].numel()):
-            probabilities = (logits[rows] @ coefficients).softmax(1)[..., None]
-            expected = (probabilities * logits[rows]).sum(1)  # [rows, K]
-            deviations = logits[rows] - expected[:, None]
-            weighted = deviations * probabilities * weights[rows, None, None]
-            hessian += weighted.flatten(0, 1).T @ deviations.flatten(0, 1)
-            gradient += weights[rows] @ (expected - truth[rows])
-        step = torch.linalg.solve(hessian, gradient)
-        coefficients -= step / (step.norm() / MAX_STEP).clamp_min(1)
-    loss = weights @ cross_entropy(logits @ coefficients, labels, reduction="none")
-    return coefficients, float(loss + (coefficients - 1).square().sum() / 2)
-
-
-def equalising_offsets(logits: Tensor, labels: Tensor, attributes: Tensor) -> Tensor:
-    """[C] offsets that bring the error rates of the classes' worst groups together."""
-    classes = logits.shape[1]
-    offsets = torch.zeros(classes)
-    width = int(attributes.max()) + 1
-    groups = labels * width + attributes
-    sizes = groups.bincount(minlength=classes * width)
-    own = labels[:, None] == torch.arange(classes)
-    for _ in range(OFFSET_STEPS):
-        shifted = logits + offsets
-        margins = shifted[own] - shifted.masked_fill_(own, -torch.inf).amax(1)
-        soft_errors = (-margins / SMOOTHING).sigmoid() + 1e-3  # never 0, for the log below
-        errors = groups.bincount(weights=soft_errors, minlength=len(sizes))
-        typical = (errors / sizes).nanmean()
-        rates = (errors + IMAGINED_ROWS * typical) / (sizes + IMAGINED_ROWS)
-        worst = rates.view(classes, width).amax(1).log()
-        offsets += OFFSET_RATE * (worst - worst.mean() - OFFSET_DECAY * offsets)
-    return offsets

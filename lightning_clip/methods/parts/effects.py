@@ -81,9 +81,12 @@ class SoftModel:
         # The fewer images per dimension, the less their covariance can be trusted.
         self.doubt = 1 + embeddings.shape[1] / len(embeddings)
 
-    def effects(
+    def effects(self, classes: Callable[[slice], Tensor], attributes: Tensor) -> Effects:
+        return self.moments(classes, attributes).effects(SOFT_RIDGE, SOFT_RIDGE)
+
+    def moments(
         self, classes: Callable[[slice], Tensor], attributes: Tensor, held: Tensor | None = None
-    ) -> Effects:
+    ) -> Moments:
         """From the probabilities of `classes(rows)` and `attributes` [N, M], less `held` rows."""
         scatter = self.scatter
         if held is not None:
@@ -96,8 +99,7 @@ class SoftModel:
                 both[held[rows]] = 0
             overlap += both[:, : shape[0]].T @ both[:, shape[0] :]
             totals += both.T @ self.points[rows]
-        moments = Moments(overlap, totals, scatter)
-        return moments.effects(class_ridge=SOFT_RIDGE, attribute_ridge=SOFT_RIDGE)
+        return Moments(overlap, totals, scatter)
 
 
 def linear_discriminant(

@@ -37,11 +37,12 @@ MIN_EVIDENCE = 8  # nats in all, beyond one for each class
 MIN_GAP = 5.4
 CLEAR_GAP = 9  # a wider one earns no more
 MIN_EXCEPTION_GAP = 4.1  # a cut through the tail of one cluster gives about 3.5
-MIN_LONE_GAP = 5.5  # the same, for a cue that splits only one class
+MIN_LONE_GAP = 4.5  # the same, for a cue that splits only one class
 MIN_SHARED_GAP = 3.5  # along a direction that was learnt from other classes
 MIN_EXCEPTIONS = 3  # outside the class that has the most
 MIN_RECOGNITION = 3  # standard errors by which exceptions look like their own class
-MIN_LATER_RECOGNITION = 4.5  # after the first, since each further trial is a chance to err
+STRICT_RECOGNITION = 4.5  # in doubt, and after the first trial, since each is a chance to err
+PROMPTS_GAP = 4  # from which the class prompts are said to draw a split
 CLEAR_LEAD = 5  # one class adds no more to that
 JUDGED_CLASSES = 20  # for that test: those with the most exceptions
 COUNTED_EXCEPTIONS = 150  # of each, at most, or a large pool would pass on a tiny lead
@@ -96,7 +97,7 @@ def find_cues(
         split = _best_split(reader, prompts[present] @ basis, hint, len(rows) / len(labels))
         if split is None:
             continue
-        if hint is not None and _agreement(reader, split, hint) > MIN_HINT_GAP:
+        if hint is not None and _agreement(reader.points, split, hint) > MIN_HINT_GAP:
             hint = None  # this is the cue that was meant
         scores = (embeddings @ (basis @ split.weight))[rows, None]  # all rows, not only the sample
         guess = scores > _means(reader.points @ split.weight, split.sides).mean()
@@ -189,7 +190,7 @@ def _best_split(
     unlearnt = _candidates(reader, hint[:, None], rounds=0)
     splits += [split for split in unlearnt if matters(split, MIN_UNLEARNT_GAP)]
     # The user's word stands in for the other tests.
-    hinted = [split for split in splits if _agreement(reader, split, hint) > MIN_HINT_GAP]
+    hinted = [split for split in splits if _agreement(reader.points, split, hint) > MIN_HINT_GAP]
     return max(filter(None, [chosen, *hinted]), key=lambda split: split.merit, default=None)
 
 
@@ -210,16 +211,20 @@ def _first_trusted(
                 continue
         elif not is_first:
             continue
-        needed = MIN_RECOGNITION if is_first else MIN_LATER_RECOGNITION
-        if _recognition(points, prompts, split, believed) > needed:
+        # A split that the class prompts draw by themselves is probably the class, mislabelled.
+        leaning = _means(split.sides.float(), split.labels)
+        is_class = _agreement(points, split, (leaning - leaning.mean()) @ prompts) > PROMPTS_GAP
+        needed = MIN_RECOGNITION if is_first and not is_class else STRICT_RECOGNITION
+        if _recognition(points, prompts, split) > needed:
             return split
         believed &= ~split.exceptions  # they are mislabelled, and prove no other split
         is_first = False
     return None
 
 
-def _agreement(reader: _Reader, split: _Split, hint: Tensor) -> float:
-    return _Split(hint, reader.points @ hint, split.sides, split.labels).gap
+def _agreement(points: Tensor, split: _Split, direction: Tensor) -> float:
+    """The gap between the split's sides along another direction [d]."""
+    return _Split(direction, points @ direction, split.sides, split.labels).gap
 
 
 def _starts(reader: _Reader) -> Tensor:
@@ -278,14 +283,14 @@ def _shared_gap(points: Tensor, split: _Split, believed: Tensor) -> float:
     return float(torch.stack(gaps).clamp_min(0).prod().sqrt().nan_to_num())
 
 
-def _recognition(points: Tensor, prompts: Tensor, split: _Split, believed: Tensor) -> float:
+def _recognition(points: Tensor, prompts: Tensor, split: _Split) -> float:
     """The standard errors by which exceptions look more like their class than their side does.
 
     Mislabelled images make a clean split too, but they look just like the class they sit among.
     The worse half of the classes decides, so that a few real clusters cannot carry the rest.
     """
     labels, sides = split.labels, split.sides
-    clear = split.exceptions & believed & (split.distances < 0.25)
+    clear = split.exceptions & (split.distances < 0.25)
     counts, judged = labels[clear].bincount(minlength=1).sort(descending=True, stable=True)
     judged = judged[counts > 0][:JUDGED_CLASSES]
     if not len(judged):

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from lightning_clip.methods.parts.rows import blocks
 
+HALF_WEIGHT_SIZE = 4  # rows with which a group weighs half as much as a large one
 OFFSET_STEPS = 40
 OFFSET_DECAY = 0.15  # pulls the offsets towards zero
 OFFSET_DOUBT = 10  # and so does this, divided by the rows of the class
 SMOOTHING = 0.5  # in logits: a row this near the border counts as part of an error
 IMAGINED_ROWS = 20  # at its class's error rate, so that a tiny group cannot steer an offset
-ERROR_FLOOR = 0.1  # added to each rate, or 1% against 0.1% would weigh like 50% against 5%
+ERROR_FLOOR = 0.15  # added to each rate, or 1% against 0.1% would weigh like 50% against 5%
 NOISE_RANGE = (0.015, 0.35)  # a lower share harms little; a higher one is a task not understood
 NOISE_COST = 5  # in log likelihood per share, so that a few odd rows are not called noise
 
@@ -47,9 +48,9 @@ class Evidence:
         return (self.sizes.T + 1e-2).log()[self.attributes]
 
 
-def even_weights(groups: Tensor, weights: Tensor, half_size: float = 8) -> Tensor:
-    """[N], so that a group of weight n gets n / (n + half_size): large groups count alike."""
-    return weights / (groups.bincount(weights)[groups] + half_size)
+def even_weights(groups: Tensor, weights: Tensor) -> Tensor:
+    """[N], so that a group of weight n gets n / (n + 4) in all: large groups count alike."""
+    return weights / (groups.bincount(weights)[groups] + HALF_WEIGHT_SIZE)
 
 
 def blend(
@@ -57,7 +58,7 @@ def blend(
     labels: Tensor,
     weights: Tensor,
     start: Sequence[float],
-    variances: Sequence[float] = (1,),
+    variances: Sequence[float],
     known: Tensor | None = None,
 ) -> tuple[list[float], float]:
     """Coefficients for some sets of logits [N, K], and the penalised log loss that they reach.
@@ -89,7 +90,7 @@ def equalising_offsets(logits: Tensor, evidence: Evidence) -> Tensor:
     even = even_weights(evidence.groups, evidence.weights)
     mass = evidence.totals(even).sum(1, keepdim=True).clamp_min(1e-9)
     judged = sizes.sum(1) > 0
-    decay = OFFSET_DECAY + OFFSET_DOUBT / (sizes.square() / (sizes + 8)).sum(1).clamp_min(1e-3)
+    decay = OFFSET_DECAY + OFFSET_DOUBT / sizes.sum(1).clamp_min(1e-3)
     own = evidence.labels[:, None] == torch.arange(len(offsets))
     for _ in range(OFFSET_STEPS):
         shifted = logits + offsets

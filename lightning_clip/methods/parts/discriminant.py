@@ -26,11 +26,12 @@ from lightning_clip.methods.parts.rows import FOLDS, block_rows, even_rows, stra
 
 HELD_OUT = 8_000  # rows that the choices are made on
 SHRINKAGES = (0.3, 3, 15)
-HALF_WEIGHT_SIZE = 2  # in the regression, a group of n rows weighs n / (n + 2)
 TIE_RIDGE = 0.03  # decides whether class or attribute gets the credit where they always go together
 LEAN_RIDGE = 0.2  # keeps a stray image or two from setting the attribute's lean
 HALF_SAY = 5  # telling rows per class at which the labels and the prior start out alike
 NOISE_PASSES = 2
+PRIOR_DOUBT = 0.25  # the variance of that coefficient, small lest one odd image unseat the prior
+GOOD_PRIOR = 0.7  # the coefficient that a prior earns with about 72% right of two classes
 
 
 def joined(embeddings: Tensor, prior: Tensor) -> Tensor:
@@ -88,18 +89,18 @@ class GroupDiscriminant:
             trust = self._trust(rule)
             if trust is None:
                 break
-            self.trust = trust
+            self.trust = trust.square()  # a wrong label in a rare group costs more than a lost one
             rule = self._fit()
         return rule
 
     def _fit(self) -> Rule:
         evidence = self._evidence(self.judged, self.trust[self.judged])
         prior = self._prior_rule()
-        even = even_weights(evidence.groups, evidence.weights, HALF_WEIGHT_SIZE)
+        even = even_weights(evidence.groups, evidence.weights)
         even *= even.sum() / even.square().sum()  # they sum to the effective sample size
-        (earned,), _ = blend([prior.logits], evidence.labels, even, start=[1.0])
+        (earned,), _ = blend([prior.logits], evidence.labels, even, [1.0], [PRIOR_DOUBT])
         # Prompts that fail on the labelled images cannot tell the class from the attribute either.
-        credit = min(max(earned, 0), 1)
+        credit = min(max(earned / GOOD_PRIOR, 0), 1)
         of_attributes, *learnt = self._regressions(credit)
 
         say = self._say_of_labels()
@@ -165,7 +166,7 @@ class GroupDiscriminant:
 
         One pass over the rows gives each fold's moments; all fits come from those.
         """
-        weights = even_weights(self.groups, self.trust, HALF_WEIGHT_SIZE)
+        weights = even_weights(self.groups, self.trust)
         moments = {}
         for fold in self.folds.unique().tolist():
             chunks = (self.folds == fold).nonzero().flatten().split(block_rows(len(self.centre)))

@@ -58,6 +58,72 @@ def test_an_empty_group_is_inferred_from_the_other_class(make_world):
     assert world.worst_group(world.fit("balanced")) > 0.9
 
 
+@pytest.mark.parametrize("name", ["balanced", "auto"])
+@pytest.mark.parametrize(
+    "sizes",
+    [[[150, 0], [0, 150]], [[150, 1], [1, 150]], [[80, 0], [0, 80], [80, 0], [0, 80]]],
+)
+def test_where_the_labels_cannot_tell_class_from_cue_the_prompts_do(make_world, name, sizes):
+    world = make_world(sizes, noise=0.12)
+    assert world.worst_group(world.fit("linear_probe")) < 0.5
+    assert world.worst_group(world.fit(name)) > 0.85
+
+
+def test_blind_prompts_do_not_keep_confounded_classes_from_being_learnt(make_world):
+    world = make_world([[150, 0], [0, 150]], subclasses={"c0": ["x"], "c1": ["x"]})
+    usual = world.test.labels == world.test.attributes
+    predictions = world.scores(world.fit("balanced")).argmax(1)
+    assert (predictions == world.test.labels)[usual].float().mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("sizes", "named"),
+    [
+        ([[30, 0], [0, 30]], "'c0/a1', 'c1/a0'"),
+        ([[30], [0], [30]], "'c1'"),
+        ([[30, 1], [1, 30]], None),
+    ],
+)
+def test_groups_that_were_never_seen_are_named(make_world, caplog, sizes, named):
+    make_world(sizes).fit("balanced")
+    assert f"no labelled image of {named}," in caplog.text if named else not caplog.text
+
+
+@pytest.mark.parametrize("name", ["balanced", "auto"])
+@pytest.mark.parametrize("held_out", [8000, 300])
+def test_wrong_labels_that_fill_the_rare_groups_are_seen_through(
+    make_world, monkeypatch, name, held_out
+):
+    monkeypatch.setattr("lightning_clip.methods.parts.discriminant.HELD_OUT", held_out)
+    world = make_world([[400, 20], [20, 400]], noise=0.12)
+    wrong = torch.arange(len(world.pool)) % 5 == 0
+    pool = replace(world.pool, labels=world.pool.labels ^ wrong)
+    assert world.worst_group(world.fit(name, pool)) > 0.9
+
+
+def test_a_long_tail_of_classes_is_not_drowned(make_world):
+    world = make_world([[300, 30], [6, 60], [10, 1], [0, 2], [1, 0]], noise=0.12)
+    assert world.worst_group(world.fit("balanced")) > 0.8
+
+
+def test_one_wrong_label_of_two_does_not_unseat_the_prompts(make_world):
+    world = make_world([[100, 100], [100, 100]], noise=0.12)
+    pool, labels = world.pool, torch.full_like(world.pool.labels, UNKNOWN)
+    for y in (0, 1):  # both are typical images of class 0
+        group = (pool.labels == 0) & (pool.attributes == y)
+        labels[(pool.embeddings @ pool.embeddings[group].mean(0)).argmax()] = y
+    assert world.worst_group(world.fit("balanced", replace(pool, labels=labels))) > 0.75
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_few_rows_give_probabilities(make_world, seed):
+    source = torch.Generator().manual_seed(seed)
+    sizes = torch.randint(4, (2 + seed % 3, 1 + seed % 4), generator=source) ** 2 // 2
+    sizes[0, 0] += 1
+    world = make_world(sizes.tolist(), seed)
+    assert_close(world.scores(world.fit("balanced")).exp().sum(1), torch.ones(len(world.test)))
+
+
 def test_held_out_scores_do_not_see_copies_in_the_same_unit(world):
     base = world.pool[torch.arange(30)]
     coin_flips = torch.randint(2, (30,), generator=torch.Generator().manual_seed(0))
@@ -82,6 +148,16 @@ def test_the_classifier_does_not_grow_with_the_pool(make_world):
 
 def test_label_free_needs_no_image(world):
     assert world.worst_group(world.fit("label_free", pool=world.pool[torch.arange(0)])) > 0.6
+
+
+@pytest.mark.parametrize("sizes", [[[300], [300]], [[540], [60]]])
+def test_label_free_moves_a_border_that_the_prompts_misplace(make_world, sizes):
+    world = make_world(sizes, noise=0.22, lean=0, subclasses={})
+    prompts = world.prompts.classes * 0.3
+    prompts[0] += 0.025 * world.pool.embeddings.mean(0)  # this one suits every image
+    world.prompts.classes = prompts
+    assert world.worst_group(world.fit("zero_shot")) < 0.5
+    assert world.worst_group(world.fit("label_free")) > 0.8
 
 
 def test_a_tiny_pool_of_one_class_does_not_spoil_good_prompts(make_world):

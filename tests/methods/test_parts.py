@@ -10,7 +10,12 @@ from torch.testing import assert_close
 
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.parts.attributes import with_attributes
-from lightning_clip.methods.parts.calibration import Evidence, blend, equalising_offsets
+from lightning_clip.methods.parts.calibration import (
+    Evidence,
+    blend,
+    equalising_offsets,
+    label_noise,
+)
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
 from lightning_clip.methods.parts.rows import even_rows, stratified_folds
@@ -83,6 +88,30 @@ def test_blend_finds_the_minimum():
     exact = exact + (coefficients - 1).square().sum() / 2
     assert loss == pytest.approx(exact.item(), rel=1e-4)
     assert torch.autograd.grad(exact, coefficients)[0].abs().max() < 0.01
+
+
+def test_blend_gives_nothing_for_repeating_what_is_known():
+    known = 3 * torch.randn(2000, 3, generator=seeded())
+    labels = known.softmax(1).multinomial(1, generator=seeded(1))[:, 0]
+    (alone,), _ = blend([known], labels, torch.ones(2000), [0.5], [1.0])
+    (beside,), _ = blend([known], labels, torch.ones(2000), [0.5], [1.0], known)
+    assert (alone, beside) == pytest.approx((1, 0), abs=0.1)
+
+
+@pytest.mark.parametrize(("sharpness", "noise"), [(0.7, 0), (4, 0), (4, 0.1), (4, 0.25)])
+def test_wrong_labels_are_told_from_a_hard_task(sharpness, noise):
+    logits, attributes = torch.randn(6000, 3, generator=seeded()), torch.arange(6000) % 2
+    truth = sharpness * logits + 2 * one_hot(attributes, 3)
+    truth = truth.softmax(1).multinomial(1, generator=seeded(1))[:, 0]
+    wrong = torch.rand(6000, generator=seeded(2)) < noise
+    labels = (truth + wrong * torch.randint(1, 3, (6000,), generator=seeded(3))) % 3
+    trust_in = label_noise(logits, Evidence(labels, attributes, torch.ones(6000), (3, 2)))
+    if not noise:
+        assert trust_in is None
+        return
+    trust = trust_in(logits, labels, attributes)
+    assert 1 - trust.mean().item() == pytest.approx(noise, abs=0.02)
+    assert trust[wrong].mean() < 0.45 < 0.85 < trust[~wrong].mean()
 
 
 def test_offsets_even_out_the_worst_groups():

@@ -77,7 +77,7 @@ class GroupDiscriminant:
         sample = even_rows(self.groups, HELD_OUT, pool.seed)
         features = self._features(sample)
         self.centre = features.mean(0)
-        self.scale = self._scale(features.sub_(self.centre))
+        self.scale = self._scale(features)
 
         self.held_rows = sample[self._can_hold_out()[sample]]
         self.judged = self.held_rows if len(self.held_rows) else sample
@@ -110,16 +110,16 @@ class GroupDiscriminant:
             return learnt[1] * start[0] + prior * start[1]
 
         prior = _without_lean(prior, of_attributes, evidence)
-        rules, losses = [], []
-        for rule in learnt:
-            rule = _without_lean(rule, of_attributes, evidence)
+        rules, losses, known = [], [], evidence.log_shares()
+        while learnt:  # each is freed once it is blended
+            rule = _without_lean(learnt.pop(), of_attributes, evidence)
             (of_learnt, of_prior), loss = blend(
                 [rule.logits, prior.logits],
                 evidence.labels,
                 evidence.weights,
                 start,
                 variances=[share, 1],
-                known=evidence.log_shares(),
+                known=known,
             )
             rules.append(rule * of_learnt + prior * of_prior)
             losses.append(loss)
@@ -214,16 +214,16 @@ class GroupDiscriminant:
     def _features(self, rows: Tensor) -> Tensor:
         return joined(self.pool.embeddings[rows], self.prior(rows))
 
-    def _scale(self, centred: Tensor) -> Tensor:
-        """[D + K] factors that give the prior's logits as much variance in all as the embedding.
+    def _scale(self, features: Tensor) -> Tensor:
+        """[D + K] factors that make the prior's logits as large in all as the embedding's spread.
 
-        Theirs counts as at least 1, or a few rows that happen to agree would magnify them without
-        bound.
+        The logits are measured from 0 and count as at least 1, or a few rows that happen to agree
+        would magnify them without bound.
         """
-        squares = centred.square()
-        of_image, of_prior = squares[:, : -self.classes].sum(), squares[:, -self.classes :].sum()
-        scale = torch.ones(centred.shape[1])
-        scale[-self.classes :] = (of_image / of_prior.clamp_min(len(centred))).sqrt()
+        of_image = features[:, : -self.classes].var(0, correction=0).sum()
+        of_prior = features[:, -self.classes :].square().mean(0).sum()
+        scale = torch.ones(features.shape[1])
+        scale[-self.classes :] = (of_image / of_prior.clamp_min(1)).sqrt()
         return scale
 
     def _can_hold_out(self) -> Tensor:

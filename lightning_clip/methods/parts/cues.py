@@ -31,14 +31,13 @@ RIDGE = 1 / 128  # of the total variance
 TRIALS = 6  # splits that are put to the slower tests
 
 # The tests. Gaps are in standard deviations.
-MIN_INFORMATION = 0.05  # nats per image that the side gives about the class
-MIN_CLEAR_INFORMATION = 0.015  # the same, where the gap is clear
-MIN_EVIDENCE = 8  # nats in all, beyond one for each class
-MIN_GAP = 5.4
+MIN_EVIDENCE = 8  # nats that the sides give about the classes, beyond one for each class
+FAINT_GAP = 5  # most clusters that are no further apart are not cues
 CLEAR_GAP = 9  # a wider one earns no more
+MIN_WORTH = 0.2  # nats per image, times the square of the gap's margin over a faint one
 MIN_EXCEPTION_GAP = 4.1  # a cut through the tail of one cluster gives about 3.5
 MIN_LONE_GAP = 4.5  # the same, for a cue that splits only one class
-MIN_SHARED_GAP = 3.5  # along a direction that was learnt from other classes
+MIN_SHARED_GAP = 3  # along a direction that was learnt from other classes
 MIN_EXCEPTIONS = 3  # outside the class that has the most
 MIN_RECOGNITION = 3  # standard errors by which exceptions look like their own class
 STRICT_RECOGNITION = 4.5  # in doubt, and after the first trial, since each is a chance to err
@@ -47,7 +46,7 @@ CLEAR_LEAD = 5  # one class adds no more to that
 JUDGED_CLASSES = 20  # for that test: those with the most exceptions
 COUNTED_EXCEPTIONS = 150  # of each, at most, or a large pool would pass on a tiny lead
 MIN_HINT_GAP = 1.4  # between the sides of a split, along a hint that agrees with it
-MIN_UNLEARNT_GAP = 3  # a cut through the middle of one cluster gives about 2.6
+FAINT_UNLEARNT_GAP = 2.5  # about what a cut through the middle of one cluster gives
 
 
 @dataclass(frozen=True)
@@ -175,20 +174,21 @@ def _best_split(
     """Of the reader's points, which stand for this `share` of all images."""
     labels = reader.strata
 
-    def matters(split: _Split, gap: float) -> bool:
-        """Balancing has a price, so a split that says little of the class must be clear."""
-        information = MIN_INFORMATION if split.gap < CLEAR_GAP else MIN_CLEAR_INFORMATION
-        enough = max(MIN_EVIDENCE + int(labels.max()), information * len(labels) / share)
-        return split.gap > gap and split.evidence > enough
+    def matters(split: _Split, faint: float) -> bool:
+        """Balancing has a price, so the less a split says of the class, the clearer it must be."""
+        information = split.evidence / len(labels) * share  # nats per image
+        margin = max(min(split.gap, CLEAR_GAP) - faint, 0)
+        is_significant = split.evidence > MIN_EVIDENCE + int(labels.max())
+        return is_significant and information * margin**2 > MIN_WORTH
 
     starts = _starts(reader) if hint is None else torch.cat([_starts(reader), hint[:, None]], 1)
-    splits = [split for split in _candidates(reader, starts) if matters(split, MIN_GAP)]
+    splits = [split for split in _candidates(reader, starts) if matters(split, FAINT_GAP)]
     chosen = _first_trusted(splits, reader.points, prompts, is_first=share == 1)
     if hint is None:
         return chosen
     # Where no class has exceptions there is nothing to learn from, and the hint sorts alone.
     unlearnt = _candidates(reader, hint[:, None], rounds=0)
-    splits += [split for split in unlearnt if matters(split, MIN_UNLEARNT_GAP)]
+    splits += [split for split in unlearnt if matters(split, FAINT_UNLEARNT_GAP)]
     # The user's word stands in for the other tests.
     hinted = [split for split in splits if _agreement(reader.points, split, hint) > MIN_HINT_GAP]
     return max(filter(None, [chosen, *hinted]), key=lambda split: split.merit, default=None)

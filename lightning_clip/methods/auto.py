@@ -20,7 +20,7 @@ from lightning_clip.methods.base import (
 )
 from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.label_free import LabelFree
-from lightning_clip.methods.parts.attributes import with_attributes
+from lightning_clip.methods.parts.attributes import with_attributes, without_cues
 from lightning_clip.methods.parts.references import MIN_REFERENCES
 from lightning_clip.methods.parts.rows import rows_by_group
 from lightning_clip.methods.zero_shot import GroupPrompts, ZeroShot
@@ -73,7 +73,7 @@ class Auto(Method):
         if held.is_noisy or not _covers_all_groups(held.pool):
             return
         by_attribute = prompts.task.worst_over == "attributes"
-        groups = held.pool.attributes if by_attribute else held.pool.groups()
+        groups = without_cues(prompts, held.pool).attributes if by_attribute else held.pool.groups()
         own, own_error = _worst_group(held.predictions == held.pool.labels, groups)
         self.worst_groups["balanced"] = best = own
         for name, rival, predictions in _rivals(prompts, balanced, held):
@@ -111,7 +111,7 @@ def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator
     predictions = torch.empty(len(LAMBDAS), len(held.pool), dtype=torch.int64)
     for fold in held.folds.unique():
         inside = held.folds == fold
-        rest = with_attributes(prompts, held.pool[~inside])  # DAT has no prompts for a found cue
+        rest = without_cues(prompts, held.pool[~inside])  # DAT has no prompts for a found cue
         embeddings = held.pool.embeddings[inside]
         members = rows_by_group(prompts.task, rest.labels, rest.attributes)
         if max(map(len, members)) < MIN_REFERENCES:

@@ -1,6 +1,6 @@
 """A linear rule that compares images with the same attribute, with `label_free` as its prior.
 
-1. Infer the blank attributes of the labelled images, or without any named, find the cues.
+1. Infer the blank attributes of the labelled images, and search for cues that they miss.
 2. Fit `label_free` on the whole pool, labelled or not.
 3. Fit the rule on the labelled images' embeddings and `label_free` logits.
 """
@@ -21,7 +21,7 @@ from lightning_clip.methods.base import (
     Stored,
 )
 from lightning_clip.methods.label_free import LabelFree
-from lightning_clip.methods.parts.attributes import with_cues
+from lightning_clip.methods.parts.attributes import with_attributes, with_cues
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
 from lightning_clip.methods.parts.rows import by_blocks, group_names, rows_by_group
 from lightning_clip.methods.registry import method_name
@@ -32,7 +32,7 @@ from lightning_clip.utils.errors import some
 class HeldOut(NamedTuple):
     """Labelled rows, and what a fit without each row's fold predicts for it."""
 
-    pool: Pool  # with completed attributes
+    pool: Pool  # with completed attributes, and any cues found
     folds: Tensor
     predictions: Tensor
     is_noisy: bool  # whether a share of the labels proved to be wrong
@@ -57,10 +57,11 @@ class Balanced(Method):
         """Fit, and return the held-out predictions that come with it."""
         self.check_pool(pool.labels)
         has_label = pool.labels != UNKNOWN
-        labelled = with_cues(prompts, pool.labelled())
-        self._name_unseen_groups(prompts.task, labelled)
+        named = with_attributes(prompts, pool.labelled())
+        self._name_unseen_groups(prompts.task, named)
+        labelled = with_cues(prompts, named)
 
-        attributes = pool.attributes.masked_scatter(has_label, labelled.attributes)
+        attributes = pool.attributes.masked_scatter(has_label, named.attributes)
         self.prior = LabelFree()
         prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes))
 
@@ -81,7 +82,7 @@ class Balanced(Method):
         return by_blocks(self._log_probabilities, queries.embeddings, width=width)
 
     def _name_unseen_groups(self, task: Task, labelled: Pool) -> None:
-        if len(task.attributes) < 2:  # any attribute was found in the images, and has no name
+        if len(task.attributes) < 2:  # a lone name makes no groups
             task = task.model_copy(update={"attributes": []})
         members = rows_by_group(task, labelled.labels, labelled.attributes)
         names = zip(group_names(task), members, strict=True)

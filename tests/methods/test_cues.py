@@ -1,5 +1,6 @@
 """The search for cues, on embeddings with planted ones."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.parts import cues
-from lightning_clip.methods.parts.attributes import with_attributes, with_cues
+from lightning_clip.methods.parts.attributes import with_attributes, with_cues, without_cues
 from lightning_clip.methods.parts.cues import find_cues
 
 SKEWED = [[400, 20], [15, 200]]
@@ -144,31 +145,46 @@ def test_class_labels_alone_do_as_well_as_groups(make_world, monkeypatch, name, 
     assert found > world.worst_group(world.fit(name)) + 0.05
 
 
+def balanced_on(world):
+    return with_cues(world.prompts, with_attributes(world.prompts, world.pool))
+
+
 def test_one_word_steers_the_search(make_world):
     world = make_world([[200, 1], [1, 200]], noise=0.12)
-    blind, steered = (told(world, names) for names in ([], ["a1"]))
-    assert not with_cues(blind.prompts, blind.pool).attributes.any()
-    found = with_cues(steered.prompts, steered.pool).attributes
+    assert not balanced_on(told(world, [])).attributes.any()
+    found = balanced_on(told(world, ["a1"])).attributes
     assert adjusted_rand_score(world.pool.attributes.numpy(), found.numpy()) > 0.9
 
 
-@pytest.mark.parametrize("sizes", [SKEWED, [[150, 8, 8], [8, 150, 8], [8, 8, 150]]])
-def test_the_search_stands_in_for_names_that_miss_the_cue(make_world, sizes):
-    world = make_world(sizes, noise=0.12)
-    coded = told(world, ["a7", "a8", "a9"][: len(sizes)])
-    harmless = coded.prompts.attributes[torch.arange(len(world.pool)) % len(sizes)]
-    coded.pool = replace(coded.pool, embeddings=coded.pool.embeddings + 2 * harmless)
-
-    def agreement_of(infer):
-        found = infer(coded.prompts, coded.pool).attributes
-        assert found.max() < len(sizes)
-        return adjusted_rand_score(world.pool.attributes.numpy(), found.numpy())
-
-    assert agreement_of(with_cues) > 0.95 > agreement_of(with_attributes)
+@pytest.mark.parametrize("name", ["balanced", "auto"])
+def test_an_attribute_that_is_not_the_cue_does_not_hide_it(make_world, name):
+    world = make_world(SKEWED, noise=0.15, subclasses={})
+    other = told(world, ["morning", "noon", "evening"])
+    other.pool = replace(other.pool, attributes=torch.arange(len(world.pool)) % 3)
+    crossed = balanced_on(other)
+    truth = 3 * world.pool.attributes + other.pool.attributes
+    assert adjusted_rand_score(truth.numpy(), crossed.attributes.numpy()) > 0.95
+    assert torch.equal(without_cues(other.prompts, crossed).attributes, other.pool.attributes)
+    assert other.worst_group(other.fit(name)) > world.worst_group(world.fit(name)) - 0.05
 
 
-def test_names_that_mean_something_keep_their_images(make_world):
-    world = make_world(SKEWED, noise=0.12)
-    named = told(world, ["a1", "a0"])
-    found = with_cues(named.prompts, named.pool).attributes
-    assert (found == 1 - world.pool.attributes).float().mean() > 0.98
+def test_an_attribute_that_is_the_cue_is_left_as_given(make_world):
+    world = make_world(SKEWED, noise=0.15)
+    slips = world.pool.attributes ^ (torch.arange(len(world.pool)) % 30 == 0)
+    world.pool = replace(world.pool, attributes=slips)
+    assert torch.equal(balanced_on(world).attributes, slips)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ([[5], [5]], "needs 30 labelled images"),
+        ([[50], [50]], "Found no clear cue"),
+        (SKEWED, r"'c0: (400 \+ 20|20 \+ 400)'"),
+        ([[300, 0], [100, 100]], "No labelled image shows 'c0' with"),
+    ],
+)
+def test_the_outcome_is_logged(make_world, caplog, sizes, message):
+    with caplog.at_level("INFO", "lightning_clip"):
+        balanced_on(told(make_world(sizes, noise=0.1), []))
+    assert re.search(message, caplog.text)

@@ -6,19 +6,20 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
-from lightning_clip.methods.parts.cues import evidence, find_cues, overlap
+from lightning_clip.methods.parts.cues import MIN_ROWS, evidence, find_cues, overlap
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant, span_of_differences
 from lightning_clip.methods.parts.rows import SAMPLE, blocks, random_rows
 from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import some
 
 ROUNDS = 3
 SHRINKAGE = 8
 MIXTURE_STEPS = 15
 ENOUGH_KNOWN = 4  # rows of each attribute from which they are a better start than the prompts
-NAMES_SUFFICE = 0.9  # if they say this share of what the found cues say about the class
+KNOWN_CUE = 0.5  # an attribute that gives this share of a cue's information is that cue
 
 
 def attribute_embeddings(prompts: Prompts) -> Tensor:
@@ -39,37 +40,43 @@ def attribute_span(prompts: Prompts) -> Tensor:
 
 
 def with_cues(prompts: Prompts, pool: Pool) -> Pool:
-    """`with_attributes`, helped by a search for cues where the attributes are little known.
+    """A pool with no blank, whose groups are split further by the cues that its attribute misses.
 
-    Unless the task names two values or more, the attributes become the values of the cues found,
-    which stand for no name. A lone name steers the search.
+    With M named values, an attribute becomes M * the cue's value + its own. A lone name has no
+    values to tell apart, and steers the search instead.
     """
     count = len(prompts.task.attributes)
-    if count > 1 and (pool.attributes != UNKNOWN).any():
-        return with_attributes(prompts, pool)
     # The class prompts stand in for a lone name's opposite.
     hint = attribute_embeddings(prompts)[0] - prompts.classes.mean(0) if count == 1 else None
     cues = find_cues(pool.embeddings, pool.labels, prompts.classes, hint, pool.seed)
-    values = cues.values
-    if count > 1:  # the names may be codes that mean nothing to the model
-        named, values = with_attributes(prompts, pool), cues.coarse_values(count)
-        of_names, of_cues = (evidence(v, pool.labels) for v in (named.attributes, values))
-        if not cues.found or of_names > NAMES_SUFFICE * of_cues:
-            return named
-        values = _matched(values, named.attributes, count)
-    if cues.found:
-        sizes = " + ".join(f"{size:,}" for size in values.unique(return_counts=True)[1].tolist())
-        log.info(f"Found a cue to balance on. It splits the labelled images into {sizes}.")
-    return replace(pool, attributes=values)
+    if not cues.found:
+        if count < 2:
+            result = "Found no clear cue in the labelled images"
+            if len(pool) < MIN_ROWS:
+                result = f"A search for cues needs {MIN_ROWS} labelled images"
+            log.info(f"{result}. If you suspect one, name its values in task.attributes.")
+        return pool
+    if evidence(pool.attributes, cues.values) > KNOWN_CUE * evidence(cues.values, cues.values):
+        return pool
+    _describe(prompts.task.classes, overlap(pool.labels, cues.values))
+    return replace(pool, attributes=max(count, 1) * cues.values + pool.attributes)
 
 
-def _matched(values: Tensor, guesses: Tensor, count: int) -> Tensor:
-    """Each value [N] as a different one of `count` names, by the rows' guessed names [N]."""
-    names: list[int] = []
-    for votes in overlap(values, guesses):
-        ranking = pad(votes, (0, count - len(votes))).argsort(descending=True, stable=True)
-        names.append(next(name for name in ranking.tolist() if name not in names))
-    return torch.tensor(names)[values]
+def without_cues(prompts: Prompts, pool: Pool) -> Pool:
+    """Undoes `with_cues`."""
+    return replace(pool, attributes=pool.attributes % max(len(prompts.task.attributes), 1))
+
+
+def _describe(classes: list[str], sizes: Tensor) -> None:
+    """Log how many images [C, values] each class has with each value of a found cue."""
+    rows = {name: row for name, row in zip(classes, sizes.tolist(), strict=False) if any(row)}
+    counts = [f"{name}: {' + '.join(map('{:,}'.format, row))}" for name, row in rows.items()]
+    log.info(f"Balancing on a cue found in the labelled images, which splits {some(counts)}.")
+    if unseen := [name for name, row in rows.items() if not all(row)]:
+        log.warning(
+            f"No labelled image shows {some(unseen)} with every value of that cue, so the prompts "
+            "and the other classes stand in there."
+        )
 
 
 def with_attributes(prompts: Prompts, pool: Pool) -> Pool:

@@ -63,13 +63,6 @@ class Cues:
     values: Tensor  # [N], from 0 up: images with one value are on the same side of every cue
     found: list[Cue]  # in the order found; empty if none can be trusted
 
-    def coarse_values(self, count: int) -> Tensor:
-        """[N]: the values as they were when there were no more than `count`."""
-        values = torch.zeros_like(self.values)
-        for new, cue in enumerate(self.found[: count - 1], 1):
-            values[cue.sides == 1] = new
-        return values
-
 
 def find_cues(
     embeddings: Tensor, labels: Tensor, prompts: Tensor, hint: Tensor | None = None, seed: int = 0
@@ -116,7 +109,7 @@ def overlap(first: Tensor, second: Tensor) -> Tensor:
 
 
 def evidence(values: Tensor, labels: Tensor) -> float:
-    """What the values [N] say about the classes: N times their mutual information, in nats."""
+    """What the values [N] say about the labels [N]: N times their mutual information, in nats."""
     counts = overlap(labels, values)
     expected = counts.sum(1, keepdim=True) * (counts.sum(0) / len(labels))
     return float(torch.xlogy(counts, counts / expected.clamp_min(1e-9)).sum())

@@ -30,8 +30,8 @@ TIE_RIDGE = 0.03  # decides whether class or attribute gets the credit where the
 LEAN_RIDGE = 0.2  # keeps a stray image or two from setting the attribute's lean
 HALF_SAY = 5  # telling rows per class at which the labels and the prior start out alike
 NOISE_PASSES = 2
-PRIOR_DOUBT = 0.25  # the variance of that coefficient, small lest one odd image unseat the prior
 GOOD_PRIOR = 0.7  # the coefficient that a prior earns with about 72% right of two classes
+PRIOR_DOUBT = 0.25  # the variance of that coefficient, small lest one odd image unseat the prior
 
 
 def joined(embeddings: Tensor, prior: Tensor) -> Tensor:
@@ -94,6 +94,7 @@ class GroupDiscriminant:
         return rule
 
     def _fit(self) -> Rule:
+        """The regression and the prior, each without its lean, blended and evened out."""
         evidence = self._evidence(self.judged, self.trust[self.judged])
         prior = self._prior_rule()
         even = even_weights(evidence.groups, evidence.weights)
@@ -103,6 +104,7 @@ class GroupDiscriminant:
         credit = min(max(earned / GOOD_PRIOR, 0), 1)
         of_attributes, *learnt = self._regressions(credit)
 
+        # Where the held-out rows cannot part class from attribute, the blend stays at `start`.
         say = self._say_of_labels()
         share = max(say, 1 - credit)
         start = [share * max(earned, 1), (1 - say) * earned]
@@ -123,7 +125,7 @@ class GroupDiscriminant:
             )
             rules.append(rule * of_learnt + prior * of_prior)
             losses.append(loss)
-        odds = torch.tensor(losses).neg().softmax(0)
+        odds = torch.tensor(losses).neg().softmax(0)  # of the shrinkages
         rule = reduce(add, map(Rule.__mul__, rules, odds))
         return rule.shifted(equalising_offsets(rule.logits, evidence))
 

@@ -8,6 +8,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_clip.config.task import Task
@@ -23,7 +25,7 @@ from lightning_clip.methods.base import (
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes, with_cues
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
-from lightning_clip.methods.parts.rows import by_blocks, group_names, rows_by_group
+from lightning_clip.methods.parts.rows import by_blocks, generator, group_names, rows_by_group
 from lightning_clip.methods.registry import method_name
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import some
@@ -56,16 +58,19 @@ class Balanced(Method):
     def cross_fit(self, prompts: Prompts, pool: Pool) -> HeldOut:
         """Fit, and return the held-out predictions that come with it."""
         self.check_pool(pool.labels)
+        pool = _without_copies(pool)
         has_label = pool.labels != UNKNOWN
         named = with_attributes(prompts, pool.labelled())
         self._name_unseen_groups(prompts.task, named)
         labelled = with_cues(prompts, named)
 
         attributes = pool.attributes.masked_scatter(has_label, named.attributes)
-        self.prior = LabelFree()
-        prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes))
-
         self.seen, labels = labelled.labels.unique(return_inverse=True)
+        # In a pool that is known to lack a class, the prior would take other images for it.
+        lacks_class = bool(has_label.all()) and len(self.seen) < len(prompts.task.classes)
+        self.prior = LabelFree()
+        prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes), not lacks_class)
+
         in_pool = has_label.nonzero().flatten()
         model = GroupDiscriminant(
             replace(labelled, labels=labels), lambda rows: prior(in_pool[rows])[:, self.seen]
@@ -97,6 +102,19 @@ class Balanced(Method):
         logits = joined(embeddings, prior[:, self.seen]) @ self.weight + self.bias
         among_seen = logits.log_softmax(1) + prior[:, self.seen].logsumexp(1, keepdim=True)
         return prior.index_copy(1, self.seen, among_seen)
+
+
+def _without_copies(pool: Pool) -> Pool:
+    """One of each set of equal rows. A copy in another fold would not be held out at all."""
+    factors = torch.randint(2**20, (pool.embeddings.shape[1],), generator=generator(0)) * 2 + 1
+
+    def fingerprints(rows: Tensor) -> Tensor:  # in integers, where the order of a sum cannot matter
+        return (rows.contiguous().view(torch.int32) * factors).sum(1)
+
+    keys = by_blocks(fingerprints, pool.embeddings, width=2 * len(factors))
+    table = torch.stack([keys, pool.labels, pool.attributes], 1)
+    firsts = np.unique(table.numpy(), axis=0, return_index=True)[1]
+    return pool if len(firsts) == len(pool) else pool[torch.from_numpy(np.sort(firsts))]
 
 
 @dataclass

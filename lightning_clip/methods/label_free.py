@@ -3,7 +3,7 @@
 1. Project the directions in which the attributes differ out of the finest names' prompts.
 2. Centre the prompts' logits a little on the pool.
 3. In turn, guess each image's name, and add the names' image prototypes to their prompts.
-4. Move the border between two classes to the middle between their prototypes.
+4. Move the border between two classes towards the middle between their prototypes.
 """
 
 from collections.abc import Callable
@@ -39,6 +39,7 @@ RIDGE = 4  # imagined images at the centre, for each name and attribute
 IMAGINED_IMAGES = 20  # of each class, or the shares of many small classes would run away
 HALF_WEIGHT_SIZE = 60  # images of a class at which its prototype counts half in moving a border
 BORDER_STEPS = 20
+MAX_OFFSET = 0.25  # in logits: a pool that nearly lacks a class looks like a misplaced border
 BORDER_RIDGE = 0.03  # leaves the border alone between classes that are seldom confused
 
 
@@ -56,13 +57,14 @@ class LabelFree(Method):
         self._adapt(prompts, pool)
         return self
 
-    def cross_fit(self, prompts: Prompts, pool: Pool) -> Callable[[Tensor], Tensor]:
+    def cross_fit(self, prompts: Prompts, pool: Pool, adapts: bool) -> Callable[[Tensor], Tensor]:
         """Fit, and return what scores any rows of the pool, [rows, C], as if they were new.
 
         An image that helped to make a prototype would score far more surely than a new one does.
+        Unless it `adapts`, the prompts alone are used.
         """
         models, model_of_row = [self], torch.zeros(len(pool), dtype=torch.int64)
-        if adapted := self._adapt(prompts, pool):
+        if adapted := self._adapt(prompts, pool if adapts else pool[torch.arange(0)]):
             rows, prototypes = adapted
             names = self._best(self.name_logits, prototypes.embeddings)
             folds = stratified_folds(names, pool.units[rows], FOLDS, pool.seed)
@@ -190,7 +192,7 @@ def _middle_offsets(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
         guesses = (logits + offsets).softmax(1)
         curvature = 2 * weights @ (guesses * (1 - guesses)) + BORDER_RIDGE
         offsets += (wanted - weights @ guesses - BORDER_RIDGE * offsets) / curvature
-    return offsets
+    return offsets.clamp(-MAX_OFFSET, MAX_OFFSET)
 
 
 def _finest_names(prompts: Prompts) -> tuple[Tensor, Tensor]:

@@ -129,6 +129,7 @@ def test_held_out_scores_do_not_see_copies_in_the_same_unit(world):
     coin_flips = torch.randint(2, (30,), generator=torch.Generator().manual_seed(0))
     base = replace(base, labels=coin_flips)
     copies = base[torch.arange(30).repeat(5)]
+    copies = replace(copies, embeddings=copies.embeddings + 1e-6 * torch.arange(150)[:, None])
 
     def held_out_accuracy(pool):
         held = Balanced().cross_fit(world.prompts, pool)
@@ -136,6 +137,19 @@ def test_held_out_scores_do_not_see_copies_in_the_same_unit(world):
 
     assert held_out_accuracy(copies) < 0.8
     assert held_out_accuracy(replace(copies, units=torch.arange(150))) > 0.95
+
+
+def test_exact_copies_count_once(world):
+    rows = torch.arange(60)
+    copies = replace(world.pool[rows.repeat(5)], units=torch.arange(300))
+    once, often = (world.fit("balanced", pool) for pool in (world.pool[rows], copies))
+    assert_close(world.scores(often), world.scores(once))
+
+
+def test_a_class_that_the_labelled_pool_lacks_is_left_to_the_prompts(make_world):
+    world = make_world([[300], [0]], noise=0.3, lean=0, subclasses={})
+    predictions = [world.scores(world.fit(name)).argmax(1) for name in ("balanced", "zero_shot")]
+    assert torch.equal(*predictions)
 
 
 def test_the_classifier_does_not_grow_with_the_pool(make_world):
@@ -154,7 +168,7 @@ def test_label_free_needs_no_image(world):
 def test_label_free_moves_a_border_that_the_prompts_misplace(make_world, sizes):
     world = make_world(sizes, noise=0.22, lean=0, subclasses={})
     prompts = world.prompts.classes * 0.3
-    prompts[0] += 0.025 * world.pool.embeddings.mean(0)  # this one suits every image
+    prompts[0] += 0.02 * world.pool.embeddings.mean(0)  # this one suits every image
     world.prompts.classes = prompts
     assert world.worst_group(world.fit("zero_shot")) < 0.5
     assert world.worst_group(world.fit("label_free")) > 0.8

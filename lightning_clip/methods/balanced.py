@@ -64,7 +64,8 @@ class Balanced(Method):
         self._name_unseen_groups(prompts.task, named)
         labelled = with_cues(prompts, named)
 
-        attributes = pool.attributes.masked_scatter(has_label, named.attributes)
+        told = named if len(prompts.task.attributes) > 1 else labelled  # or the cues found
+        attributes = pool.attributes.masked_scatter(has_label, told.attributes)
         self.seen, labels = labelled.labels.unique(return_inverse=True)
         # In a pool that is known to lack a class, the prior would take other images for it.
         lacks_class = bool(has_label.all()) and len(self.seen) < len(prompts.task.classes)

@@ -116,7 +116,9 @@ def test_a_hint_finds_a_cue_that_has_no_exception(make_world):
     assert not search(world).found
     meant, other, plain = world.prompts.embed(["a1", "a7", "a photo"])
     assert agreement(search(world, meant - plain), world.pool.attributes) > 0.95
-    assert not search(world, other - plain).found
+    step = normalize((2.0 * world.pool.labels - 1) @ world.pool.embeddings, dim=0)
+    unrelated = other - plain - ((other - plain) @ step) * step
+    assert not search(world, unrelated).found
 
 
 def test_held_out_scores_equal_fits_without_the_row():
@@ -188,3 +190,11 @@ def test_the_outcome_is_logged(make_world, caplog, sizes, message):
     with caplog.at_level("INFO", "lightning_clip"):
         balanced_on(told(make_world(sizes, noise=0.1), []))
     assert re.search(message, caplog.text)
+
+
+def test_one_word_saves_a_pool_with_no_exception(make_world):
+    world = make_world(CONFOUNDED, noise=0.15, subclasses={})
+    blind, steered = (told(world, names) for names in ([], ["a1"]))
+    with_groups = world.worst_group(world.fit("balanced"))
+    assert blind.worst_group(blind.fit("balanced")) < 0.1
+    assert steered.worst_group(steered.fit("balanced")) > 0.1 + with_groups / 2

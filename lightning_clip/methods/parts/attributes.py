@@ -35,6 +35,8 @@ def attribute_span(prompts: Prompts) -> Tensor:
     """[K, D] orthonormal directions in which the attributes' wordings differ."""
     if not _is_worded(prompts):
         return prompts.classes[:0]
+    if len(prompts.task.attributes) == 1:
+        return _lone_direction(prompts)[None]
     texts = prompts.wordings.embeddings if prompts.task.attribute_wordings else prompts.attributes
     return span_of_differences(texts)
 
@@ -46,15 +48,11 @@ def with_cues(prompts: Prompts, pool: Pool) -> Pool:
     values to tell apart, and steers the search instead.
     """
     count = len(prompts.task.attributes)
-    # The class prompts stand in for a lone name's opposite.
-    hint = attribute_embeddings(prompts)[0] - prompts.classes.mean(0) if count == 1 else None
+    hint = _lone_direction(prompts) if count == 1 else None
     cues = find_cues(pool.embeddings, pool.labels, prompts.classes, hint, pool.seed)
     if not cues.found:
         if count < 2:
-            result = "Found no clear cue in the labelled images"
-            if len(pool) < MIN_ROWS:
-                result = f"A search for cues needs {MIN_ROWS} labelled images"
-            log.info(f"{result}. If you suspect one, name its values in task.attributes.")
+            _report_none(len(pool), was_named=count == 1)
         return pool
     if evidence(pool.attributes, cues.values) > KNOWN_CUE * evidence(cues.values, cues.values):
         return pool
@@ -65,6 +63,16 @@ def with_cues(prompts: Prompts, pool: Pool) -> Pool:
 def without_cues(prompts: Prompts, pool: Pool) -> Pool:
     """Undoes `with_cues`."""
     return replace(pool, attributes=pool.attributes % max(len(prompts.task.attributes), 1))
+
+
+def _report_none(images: int, was_named: bool) -> None:
+    advice = "If you suspect one, list its values in task.attributes."
+    if images < MIN_ROWS:
+        log.info(f"A search for cues needs {MIN_ROWS} labelled images. {advice}")
+    elif was_named:
+        log.warning("Found no cue that fits task.attributes. Reword it, or add its opposite.")
+    else:
+        log.info(f"Found no clear cue, but one that has no exceptions would not show. {advice}")
 
 
 def _describe(classes: list[str], sizes: Tensor) -> None:
@@ -85,12 +93,11 @@ def with_attributes(prompts: Prompts, pool: Pool) -> Pool:
     In turn, a guess gives the direction in which the attribute moves images of one class, and that
     direction gives a better guess.
     """
-    has_start = _is_worded(prompts) or (pool.attributes != UNKNOWN).any()
-    if len(prompts.task.attributes) < 2 or not has_start:
-        return replace(pool, attributes=torch.zeros_like(pool.attributes))
     if (pool.attributes != UNKNOWN).all():
         return pool
     directions = _first_directions(prompts, pool)
+    if directions is None:
+        return replace(pool, attributes=torch.zeros_like(pool.attributes))
     sample = pool[random_rows(len(pool), SAMPLE, pool.seed)]
     model = SoftModel(sample.embeddings)
     for step in range(ROUNDS):
@@ -103,19 +110,29 @@ def with_attributes(prompts: Prompts, pool: Pool) -> Pool:
     return replace(pool, attributes=torch.cat([guess(rows).argmax(1) for rows in parts]))
 
 
+def _lone_direction(prompts: Prompts) -> Tensor:
+    """[D], unit: what a task's only attribute name adds to the classes' prompts."""
+    return normalize((prompts.groups[:, 0] - prompts.classes).mean(0), dim=0)
+
+
 def _is_worded(prompts: Prompts) -> bool:
     return prompts.task.has_attribute_words or bool(prompts.task.attribute_wordings)
 
 
-def _first_directions(prompts: Prompts, pool: Pool) -> Tensor:
-    """[D, M], from the known attributes if there are enough, or else from the prompts."""
-    count = len(prompts.task.attributes)
+def _first_directions(prompts: Prompts, pool: Pool) -> Tensor | None:
+    """[D, M], from the known attributes if there are enough, or else from the prompts.
+
+    Where the task names no two values, the known ones are those of a found cue.
+    """
+    names = len(prompts.task.attributes)
     known = (pool.attributes != UNKNOWN).nonzero().flatten()
-    is_scarce = pool.attributes[known].bincount(minlength=count).min() < ENOUGH_KNOWN
-    if is_scarce and _is_worded(prompts):
+    sizes = pool.attributes[known].bincount(minlength=names)
+    if names > 1 and sizes.min() < ENOUGH_KNOWN and _is_worded(prompts):
         return attribute_embeddings(prompts).T
+    if len(sizes) < 2 or not len(known):
+        return None
     examples = pool[known[random_rows(len(known), SAMPLE, pool.seed)]]
-    given = one_hot(examples.attributes, count).float()
+    given = one_hot(examples.attributes, len(sizes)).float()
     return _directions(SoftModel(examples.embeddings), examples.labels, given)
 
 

@@ -32,9 +32,9 @@ TRIALS = 6  # splits that are put to the slower tests
 
 # The tests. Gaps are in standard deviations.
 MIN_EVIDENCE = 8  # nats that the sides give about the classes, beyond one for each class
-FAINT_GAP = 5  # most clusters that are no further apart are not cues
-CLEAR_GAP = 9  # a wider one earns no more
-MIN_WORTH = 0.2  # nats per image, times the square of the gap's margin over a faint one
+FAINT_GAP = 3.5  # clusters that are no further apart are not cues
+CLEAR_GAP = 10  # a wider one earns no more
+MIN_WORTH = 0.65  # nats per image, times the square of the gap's margin over a faint one
 MIN_EXCEPTION_GAP = 4.1  # a cut through the tail of one cluster gives about 3.5
 MIN_LONE_GAP = 4.5  # the same, for a cue that splits only one class
 MIN_SHARED_GAP = 3  # along a direction that was learnt from other classes
@@ -46,7 +46,6 @@ CLEAR_LEAD = 5  # one class adds no more to that
 JUDGED_CLASSES = 20  # for that test: those with the most exceptions
 COUNTED_EXCEPTIONS = 150  # of each, at most, or a large pool would pass on a tiny lead
 MIN_HINT_GAP = 1.4  # between the sides of a split, along a hint that agrees with it
-FAINT_UNLEARNT_GAP = 2.5  # about what a cut through the middle of one cluster gives
 
 
 @dataclass(frozen=True)
@@ -91,9 +90,8 @@ def find_cues(
             continue
         if hint is not None and _agreement(reader.points, split, hint) > MIN_HINT_GAP:
             hint = None  # this is the cue that was meant
-        scores = (embeddings @ (basis @ split.weight))[rows, None]  # all rows, not only the sample
-        guess = scores > _means(reader.points @ split.weight, split.sides).mean()
-        sides = (_sorted(scores, guess.float(), _numbered(labels[rows]))[:, 0] > 0.5).long()
+        scores = (embeddings @ (basis @ split.weight))[rows]  # all rows, not only the sample
+        sides = _sides(split, reader, scores, _numbered(labels[rows]))
         if sides.any() and not sides.all():
             values[rows[sides == 1]] = new
             waiting += [(value, hint), (new, hint)]
@@ -167,24 +165,29 @@ def _best_split(
     """Of the reader's points, which stand for this `share` of all images."""
     labels = reader.strata
 
-    def matters(split: _Split, faint: float) -> bool:
+    def matters(split: _Split) -> bool:
         """Balancing has a price, so the less a split says of the class, the clearer it must be."""
         information = split.evidence / len(labels) * share  # nats per image
-        margin = max(min(split.gap, CLEAR_GAP) - faint, 0)
+        margin = max(min(split.gap, CLEAR_GAP) - FAINT_GAP, 0)
         is_significant = split.evidence > MIN_EVIDENCE + int(labels.max())
         return is_significant and information * margin**2 > MIN_WORTH
 
     starts = _starts(reader) if hint is None else torch.cat([_starts(reader), hint[:, None]], 1)
-    splits = [split for split in _candidates(reader, starts) if matters(split, FAINT_GAP)]
+    splits = list(filter(matters, _candidates(reader, starts)))
     chosen = _first_trusted(splits, reader.points, prompts, is_first=share == 1)
     if hint is None:
         return chosen
-    # Where no class has exceptions there is nothing to learn from, and the hint sorts alone.
-    unlearnt = _candidates(reader, hint[:, None], rounds=0)
-    splits += [split for split in unlearnt if matters(split, FAINT_UNLEARNT_GAP)]
     # The user's word stands in for the other tests.
-    hinted = [split for split in splits if _agreement(reader.points, split, hint) > MIN_HINT_GAP]
-    return max(filter(None, [chosen, *hinted]), key=lambda split: split.merit, default=None)
+    if hinted := [s for s in splits if _agreement(reader.points, s, hint) > MIN_HINT_GAP]:
+        return max(filter(None, [chosen, *hinted]), key=lambda split: split.merit)
+    # A cue with no exceptions makes no cluster within a class, but sets whole classes apart.
+    scores = reader.points @ hint
+    means = _means(scores, labels)
+    sides = (means > (means.min() + means.max()) / 2).long()[labels]
+    if share == 1 and sides.any():
+        by_class = _Split(hint, scores, sides, labels)
+        return by_class if by_class.gap > MIN_HINT_GAP else chosen
+    return chosen
 
 
 def _first_trusted(
@@ -227,11 +230,11 @@ def _starts(reader: _Reader) -> Tensor:
     return torch.cat([of_classes, _components(reader.residuals, SPREAD_STARTS)], 1)
 
 
-def _candidates(reader: _Reader, starts: Tensor, rounds: int = ROUNDS) -> list[_Split]:
+def _candidates(reader: _Reader, starts: Tensor) -> list[_Split]:
     """The different splits that the directions `starts` [d, K] lead to."""
-    labels, weights, scores = reader.strata, starts, reader.points @ starts
+    labels, scores = reader.strata, reader.points @ starts
     guess = _sorted(scores, (scores > _means(scores, labels).mean(0)).float(), labels)
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         weights, scores = reader.weight(guess), reader.held_out(guess)
         guess = _sorted(scores, guess, labels)
     splits: list[_Split] = []
@@ -240,6 +243,14 @@ def _candidates(reader: _Reader, starts: Tensor, rounds: int = ROUNDS) -> list[_
         if all(0 < (sides != other).sum() < len(sides) for other in earlier):
             splits.append(_Split(weight, own, sides, labels))
     return splits
+
+
+def _sides(split: _Split, reader: _Reader, scores: Tensor, labels: Tensor) -> Tensor:
+    """[N]: the sides of any rows, from their `scores` [N] along the split's weight."""
+    if not split.exceptions.any():
+        return split.usual[labels]
+    guess = scores > _means(reader.points @ split.weight, split.sides).mean()
+    return (_sorted(scores[:, None], guess[:, None].float(), labels)[:, 0] > 0.5).long()
 
 
 def _sorted(scores: Tensor, guess: Tensor, labels: Tensor) -> Tensor:

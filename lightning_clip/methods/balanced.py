@@ -1,15 +1,18 @@
-"""A linear discriminant that weighs all groups alike, with `label_free` as its prior.
+"""A linear rule that compares images with the same attribute, with `label_free` as its prior.
 
-1. Infer the blank attributes of the labelled images.
+1. Infer the blank attributes of the labelled images, and search for cues that they miss.
 2. Fit `label_free` on the whole pool, labelled or not.
-3. Fit the discriminant on the labelled images' embeddings and `label_free` logits.
+3. Fit the rule on the labelled images' embeddings and `label_free` logits.
 """
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from lightning_clip.config.task import Task
 from lightning_clip.methods.base import (
     UNKNOWN,
     Method,
@@ -20,17 +23,21 @@ from lightning_clip.methods.base import (
     Stored,
 )
 from lightning_clip.methods.label_free import LabelFree
-from lightning_clip.methods.parts.attributes import with_attributes
+from lightning_clip.methods.parts.attributes import with_attributes, with_cues
 from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
-from lightning_clip.methods.parts.rows import by_blocks
+from lightning_clip.methods.parts.rows import by_blocks, generator, group_names, rows_by_group
+from lightning_clip.methods.registry import method_name
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import some
 
 
 class HeldOut(NamedTuple):
     """Labelled rows, and what a fit without each row's fold predicts for it."""
 
-    pool: Pool  # with completed attributes
+    pool: Pool  # with completed attributes, and any cues found
     folds: Tensor
     predictions: Tensor
+    is_noisy: bool  # whether a share of the labels proved to be wrong
 
 
 @dataclass
@@ -51,31 +58,64 @@ class Balanced(Method):
     def cross_fit(self, prompts: Prompts, pool: Pool) -> HeldOut:
         """Fit, and return the held-out predictions that come with it."""
         self.check_pool(pool.labels)
+        pool = _without_copies(pool)
         has_label = pool.labels != UNKNOWN
-        labelled = with_attributes(prompts, pool.labelled())
+        named = with_attributes(prompts, pool.labelled())
+        self._name_unseen_groups(prompts.task, named)
+        labelled = with_cues(prompts, named)
 
-        attributes = pool.attributes.masked_scatter(has_label, labelled.attributes)
-        self.prior = LabelFree()
-        prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes))
-
+        told = named if len(prompts.task.attributes) > 1 else labelled  # or the cues found
+        attributes = pool.attributes.masked_scatter(has_label, told.attributes)
         self.seen, labels = labelled.labels.unique(return_inverse=True)
+        # In a pool that is known to lack a class, the prior would take other images for it.
+        lacks_class = bool(has_label.all()) and len(self.seen) < len(prompts.task.classes)
+        self.prior = LabelFree()
+        prior = self.prior.cross_fit(prompts, replace(pool, attributes=attributes), not lacks_class)
+
         in_pool = has_label.nonzero().flatten()
         model = GroupDiscriminant(
             replace(labelled, labels=labels), lambda rows: prior(in_pool[rows])[:, self.seen]
         )
-        self.weight, self.bias, logits = model.solve()
-        return HeldOut(labelled[model.held_rows], model.held_folds, self.seen[logits.argmax(1)])
+        rule = model.solve()
+        self.weight, self.bias = rule.weight, rule.bias
+        rows = model.held_rows
+        predictions = self.seen[rule.logits.argmax(1)][: len(rows)]
+        return HeldOut(labelled[rows], model.folds[rows], predictions, bool(model.trust.min() < 1))
 
     def score(self, queries: Queries) -> Tensor:
         """Log probabilities. A class with no labelled image keeps the prior's."""
         width = queries.embeddings.shape[1] + self.prior.class_count
         return by_blocks(self._log_probabilities, queries.embeddings, width=width)
 
+    def _name_unseen_groups(self, task: Task, labelled: Pool) -> None:
+        if len(task.attributes) < 2:  # a lone name makes no groups
+            task = task.model_copy(update={"attributes": []})
+        members = rows_by_group(task, labelled.labels, labelled.attributes)
+        names = zip(group_names(task), members, strict=True)
+        if unseen := [name for name, rows in names if not len(rows)]:
+            log.warning(
+                f"{method_name(self)} has seen no labelled image of {some(unseen)}, and goes by "
+                "the prompts and the other groups there. Label a few to be sure."
+            )
+
     def _log_probabilities(self, embeddings: Tensor) -> Tensor:
         prior = self.prior.score(Queries(embeddings)).log_softmax(1)
         logits = joined(embeddings, prior[:, self.seen]) @ self.weight + self.bias
         among_seen = logits.log_softmax(1) + prior[:, self.seen].logsumexp(1, keepdim=True)
         return prior.index_copy(1, self.seen, among_seen)
+
+
+def _without_copies(pool: Pool) -> Pool:
+    """One of each set of equal rows. A copy in another fold would not be held out at all."""
+    factors = torch.randint(2**20, (pool.embeddings.shape[1],), generator=generator(0)) * 2 + 1
+
+    def fingerprints(rows: Tensor) -> Tensor:  # in integers, where the order of a sum cannot matter
+        return (rows.contiguous().view(torch.int32) * factors).sum(1)
+
+    keys = by_blocks(fingerprints, pool.embeddings, width=2 * len(factors))
+    table = torch.stack([keys, pool.labels, pool.attributes], 1)
+    firsts = np.unique(table.numpy(), axis=0, return_index=True)[1]
+    return pool if len(firsts) == len(pool) else pool[torch.from_numpy(np.sort(firsts))]
 
 
 @dataclass

@@ -10,7 +10,13 @@ from torch.testing import assert_close
 
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.parts.attributes import with_attributes
-from lightning_clip.methods.parts.discriminant import GroupDiscriminant, blend, equalising_offsets
+from lightning_clip.methods.parts.calibration import (
+    Evidence,
+    blend,
+    equalising_offsets,
+    label_noise,
+)
+from lightning_clip.methods.parts.discriminant import GroupDiscriminant
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant
 from lightning_clip.methods.parts.rows import even_rows, stratified_folds
 
@@ -22,8 +28,8 @@ def seeded(seed=0):
 def test_two_images_that_the_prompts_score_alike_do_not_magnify_them(make_world):
     pool = make_world([[1], [1]]).pool
     pool = replace(pool, attributes=torch.zeros_like(pool.labels))
-    weight, *_ = GroupDiscriminant(pool, torch.tensor([[0, 1], [0, 1.001]]).__getitem__).solve()
-    assert weight[-2:].abs().max() < 10
+    rule = GroupDiscriminant(pool, torch.tensor([[0, 1], [0, 1.001]]).__getitem__).solve()
+    assert rule.weight[-2:].abs().max() < 10
 
 
 @pytest.mark.parametrize(
@@ -76,19 +82,44 @@ def test_blend_finds_the_minimum():
     labels = (
         (logits @ torch.tensor([3.0, -0.5])).softmax(1).multinomial(1, generator=seeded())[:, 0]
     )
-    coefficients, loss = blend(logits, labels, torch.ones(400))
-    coefficients.requires_grad_()
+    found, loss = blend(logits.unbind(2), labels, torch.ones(400), [1.0, 1.0], [1.0, 1.0])
+    coefficients = torch.tensor(found, requires_grad=True)
     exact = cross_entropy(logits @ coefficients, labels, reduction="sum")
     exact = exact + (coefficients - 1).square().sum() / 2
     assert loss == pytest.approx(exact.item(), rel=1e-4)
     assert torch.autograd.grad(exact, coefficients)[0].abs().max() < 0.01
 
 
+def test_blend_gives_nothing_for_repeating_what_is_known():
+    known = 3 * torch.randn(2000, 3, generator=seeded())
+    labels = known.softmax(1).multinomial(1, generator=seeded(1))[:, 0]
+    (alone,), _ = blend([known], labels, torch.ones(2000), [0.5], [1.0])
+    (beside,), _ = blend([known], labels, torch.ones(2000), [0.5], [1.0], known)
+    assert (alone, beside) == pytest.approx((1, 0), abs=0.1)
+
+
+@pytest.mark.parametrize(("sharpness", "noise"), [(0.7, 0), (4, 0), (4, 0.1), (4, 0.25)])
+def test_wrong_labels_are_told_from_a_hard_task(sharpness, noise):
+    logits, attributes = torch.randn(6000, 3, generator=seeded()), torch.arange(6000) % 2
+    truth = sharpness * logits + 2 * one_hot(attributes, 3)
+    truth = truth.softmax(1).multinomial(1, generator=seeded(1))[:, 0]
+    wrong = torch.rand(6000, generator=seeded(2)) < noise
+    labels = (truth + wrong * torch.randint(1, 3, (6000,), generator=seeded(3))) % 3
+    trust_in = label_noise(logits, Evidence(labels, attributes, torch.ones(6000), (3, 2)))
+    if not noise:
+        assert trust_in is None
+        return
+    trust = trust_in(logits, labels, attributes)
+    assert 1 - trust.mean().item() == pytest.approx(noise, abs=0.02)
+    assert trust[wrong].mean() < 0.45 < 0.85 < trust[~wrong].mean()
+
+
 def test_offsets_even_out_the_worst_groups():
     labels, attributes = torch.arange(8000) % 2, torch.arange(8000) // 2 % 2
     means = torch.tensor([[-6.0, -4], [1, 4]])[labels, attributes]  # the best threshold is -1.5
     gaps = means + 2 * torch.randn(8000, generator=seeded())
-    offsets = equalising_offsets(torch.stack([0 * gaps, gaps], 1), labels, attributes)
+    evidence = Evidence(labels, attributes, torch.ones(8000), (2, 2))
+    offsets = equalising_offsets(torch.stack([0 * gaps, gaps], 1), evidence)
     assert offsets.diff().item() == pytest.approx(1.5, abs=0.35)
 
 

@@ -1,0 +1,1 @@
+"""What nobody has labelled: hidden groups, their names, and the labels worth adding or checking."""

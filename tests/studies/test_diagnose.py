@@ -7,11 +7,12 @@ import torch
 from torch.nn.functional import normalize
 
 from lightning_clip.config.studies import DiagnoseConfig
+from lightning_clip.finding.vocabulary import candidate_words
 from lightning_clip.methods.registry import make_method
 from lightning_clip.report import canvas
 from lightning_clip.studies.diagnose import command
 from lightning_clip.studies.diagnose.command import DRAW, diagnose, headline, write_findings
-from lightning_clip.studies.diagnose.mistakes import candidate_words, error_words, rivalry
+from lightning_clip.studies.diagnose.mistakes import error_words, rivalry
 from lightning_clip.studies.diagnose.subject import Subject
 from lightning_clip.utils.errors import UserError
 

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from lightning_clip import pipeline
 from lightning_clip.config.run import Config
+from lightning_clip.finding.vocabulary import candidate_words
 from lightning_clip.methods.registry import make_method
 from lightning_clip.report import tracking
 from lightning_clip.report.canvas import save_figure
 from lightning_clip.report.folder import check_output, saving
 from lightning_clip.report.formatting import Screen, templates
 from lightning_clip.studies.diagnose import figures, positions
-from lightning_clip.studies.diagnose.mistakes import candidate_words, error_words, rivalry
+from lightning_clip.studies.diagnose.mistakes import error_words, rivalry
 from lightning_clip.studies.diagnose.subject import MIN_IMAGES, Finding, Subject
 from lightning_clip.utils.ownership import in_folder
 from lightning_clip.utils.save import save_json, save_text

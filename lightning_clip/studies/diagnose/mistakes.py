@@ -1,7 +1,6 @@
 """Zero-shot's mistakes: the words that go with them, and the worst group's rival."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,35 +8,18 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from lightning_clip.config.studies import DiagnoseConfig
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.metrics.breakdown import auroc
 from lightning_clip.studies.diagnose.subject import Finding, Subject
-from lightning_clip.utils.errors import UserError
 
 WORDS_TITLE = "Words that go with the errors"
 RIVALRY_TITLE = "The worst group against its rival"
 
-BUILT_IN = Path(__file__).with_name("words.txt")
-MAX_WORDS = 5000
 MIN_SIDE = 3  # errors, and images without one, that a class needs
 FALSE_ALARMS = 0.05  # the chance that any word of any class is called clear by luck
 CLASSES_NAMED = 3
 CHUNK = 256  # words whose cosines are held at a time
-
-
-def candidate_words(config: DiagnoseConfig) -> list[str]:
-    words = list(config.words)
-    if config.words_file or not words:
-        words += _read_words(config.words_file or BUILT_IN)
-    words = list(dict.fromkeys(words))
-    if not 0 < len(words) <= MAX_WORDS:
-        raise UserError(
-            f"{config.words_file or 'diagnose.words'} gives {len(words):,} words. "
-            f"List between 1 and {MAX_WORDS:,}, one a line."
-        )
-    return words
 
 
 def error_words(data: Encoded, words: list[str], templates: list[str]) -> Finding:
@@ -53,16 +35,6 @@ def error_words(data: Encoded, words: list[str], templates: list[str]) -> Findin
             return Finding("words", WORDS_TITLE, _words_sentence(numbers), numbers)
     reason = f"no class has {MIN_SIDE} zero-shot errors and {MIN_SIDE} right answers"
     return Finding.not_drawn("words", WORDS_TITLE, reason)
-
-
-def _read_words(path: Path) -> list[str]:
-    try:
-        lines = map(str.strip, path.read_text(encoding="utf-8-sig").splitlines())
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(
-            f"Cannot read {path}: {error}. Set diagnose.words_file to a UTF-8 text file."
-        ) from error
-    return [line for line in lines if line and not line.startswith("#")]
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ def predict(config: Config, backbone: Backbone | None = None) -> Results | None:
         return None
 
     fitted, scores = _fit_and_score(lineup, data, config)
+    scores |= data.column_scores(config.data.evaluate)
     run = Run(_resolved(config, data, lineup.methods), data, fitted, scores)
     classifiers = _savable_classifiers(lineup, run)
     metrics = evaluate(run)

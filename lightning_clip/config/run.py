@@ -47,6 +47,8 @@ class DataConfig(Section):
     """The column with the spurious attribute, or a list of columns to combine. See task.bins."""
     split_column: str = "split"
     """The column that says train, val or test."""
+    prediction_columns: list[str] = Field(default_factory=list)
+    """Columns with another model's predicted classes. Each is scored as a method of that name."""
     split_fractions: tuple[NonNegativeFloat, NonNegativeFloat, PositiveFloat] = (0.5, 0.2, 0.3)
     """Shares of train, val and test in the split that is drawn when the data gives none."""
     unit: str | None = None

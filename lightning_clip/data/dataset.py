@@ -25,6 +25,7 @@ class Dataset:
         unit: int64; shared by the rows of one `data.unit`, and by copies of one picture.
         _path: the image file, for data that is not in shards yet.
         _shard, _start, _end, _digest: the sample's byte range in a shard, and its image's hash.
+        _predicted NAME: int64; the class that a prediction column gives, -1 where blank.
         Any other column is the user's metadata, as text. `subclass` and `subattribute` hold the
         true finer names.
     """
@@ -39,6 +40,11 @@ class Dataset:
     @property
     def has_splits(self) -> bool:
         return bool((self.table["split"] != UNDRAWN).all())
+
+
+def further_columns(table: pd.DataFrame) -> list[str]:
+    """Those of a `Dataset.table` that are the user's own metadata."""
+    return [name for name in table if name not in OWN_COLUMNS and not name.startswith("_")]
 
 
 def copies_in(table: pd.DataFrame, pictures: pd.Series) -> Copies:

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Literal
 
@@ -20,8 +21,9 @@ from lightning_clip.data.locations import SPLIT_NAMES, natural_order, split_in_n
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some, suggest
 
-Role = Literal["label", "attribute"]
-OPTIONS = {"label": "task.classes", "attribute": "task.attributes"}
+Role = Literal["label", "attribute", "prediction"]
+OPTIONS = {"label": "task.classes", "attribute": "task.attributes", "prediction": "task.classes"}
+FRACTION = re.compile(r"[-+]?([0-9]*[.,][0-9]+|[0-9]+([.,][0-9]+)?e[-+]?[0-9]+)|\[.*[0-9].*\]")
 WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0+")
 BLANKS = frozenset(
     r"""
@@ -80,6 +82,31 @@ def value_indices(listing: Listing) -> tuple[np.ndarray, list[str]]:
     blanks = {"", *(blank for blank in BLANKS if not _is_like(blank, others))}
     names = _names_among([v for v in uniques if _loose(v) not in blanks], listing, "attribute")
     return pd.Index(names).get_indexer([plain_name(value) for value in uniques])[codes], names
+
+
+def prediction_indices(listing: Listing, classes: list[str]) -> np.ndarray:
+    """The same for the column `prediction`. Where the data declares classes, as Waterbirds does,
+    a model's indices count in that order, however the task reorders or renames them.
+    """
+    cells, declared = listing.table["prediction"], listing.classes
+    values = [value for value in cells.unique() if value]
+    named = _as_names(values, classes)
+    unnamed = [value for value in values if value not in named]
+    if scores := [v for v in unnamed if FRACTION.fullmatch(_loose(v)) and v not in declared]:
+        raise UserError(
+            f"{listing.source}: {scores[0]!r} in {_rows_with(scores[:1], listing, 'prediction')} "
+            "looks like a probability or a score. Write the predicted class, as a name or an index."
+        )
+    if declared and declared != classes:
+        places = _as_names(declared, classes)
+        if len(declared) == len(classes):
+            places = {name: places.get(name, at) for at, name in enumerate(declared)}
+        positions = {str(at): at for at in range(len(declared))}
+        own = {v: positions[plain_name(v)] for v in unnamed if plain_name(v) in positions}
+        meant = {v: declared[at] for v, at in (own | _as_names(unnamed, declared)).items()}
+        names = {v: classes[places[name]] if name in places else name for v, name in meant.items()}
+        listing = replace(listing, table=listing.table.assign(prediction=cells.replace(names)))
+    return label_indices(listing, "prediction", classes)[0]
 
 
 def is_blank(values: pd.Series) -> pd.Series:
@@ -242,8 +269,8 @@ def _match(values: list[str], names: list[str], listing: Listing, role: Role) ->
 def _unknown(values: list[str], names: list[str], listing: Listing, role: Role) -> UserError:
     return UserError(
         f"{listing.source}: unknown {role} {some(values)} in {_rows_with(values, listing, role)}. "
-        f"{suggest(values[0], names)} Write a name from {OPTIONS[role]} or its index from 0, "
-        "or leave the cell blank."
+        f"{suggest(values[0], names)} Write a name from {OPTIONS[role]} or its index from 0"
+        + ("." if role == "prediction" else ", or leave the cell blank.")
     )
 
 

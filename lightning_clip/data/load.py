@@ -19,6 +19,7 @@ from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import OWN_COLUMNS, UNDRAWN, Copies, Dataset, copies_in
 from lightning_clip.data.labels import label_indices
 from lightning_clip.data.listing import Listing, mostly_missing, name_rows, refuse_repeats
+from lightning_clip.data.predictions import index_predictions
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.splits import (
     draw_splits,
@@ -37,8 +38,11 @@ ARGUMENTS = "The input of fit"
 
 def list_dataset(config: Config) -> Dataset:
     """Every row, checked. No image is read, so a split that the data does not give is `UNDRAWN`."""
-    listing = index_listing(read_listing(config), config.task, config.data)
-    dataset = as_dataset(listing, config.task)
+    listing = read_listing(config)
+    indexed = index_listing(listing, config.task, config.data)
+    dataset = as_dataset(indexed, config.task)
+    if names := config.data.prediction_columns:
+        dataset = replace(dataset, table=index_predictions(listing, indexed, names))
     if dataset.has_splits:
         _check_evaluated(dataset.table, dataset.source, config.data)
     return dataset

@@ -12,7 +12,9 @@ from torch import Tensor
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
 from lightning_clip.data.dataset import Copies
+from lightning_clip.data.predictions import predicted_in
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
+from lightning_clip.methods.running import score_method
 
 BATCH_SIZE = 8192
 
@@ -53,6 +55,26 @@ class Encoded:
     def column(self, name: str, rows: Tensor) -> Tensor:
         """label, attribute or unit."""
         return torch.from_numpy(self.table[name].to_numpy()[rows.numpy()])
+
+    def column_scores(self, split: str) -> dict[str, Tensor]:
+        """[rows, C] for each prediction column: one-hot, and all zeros where it is blank."""
+        rows, classes = self.rows([split]).numpy(), torch.arange(len(self.task.classes))
+        return {
+            name: (torch.from_numpy(predicted[rows, None]) == classes).float()
+            for name, predicted in predicted_in(self.table).items()
+        }
+
+    def can_score(self, method: Method, rows: Tensor) -> Tensor:
+        """Whether each image has what the method must be told about it."""
+        able = torch.ones_like(rows, dtype=torch.bool)
+        if "test attribute" in method.uses:
+            able &= self.column("attribute", rows) != UNKNOWN
+        if "test captions" in method.uses:
+            texts = self.captions.texts if self.captions else [None] * len(self.table)
+            able &= torch.tensor(
+                [texts[row] is not None for row in rows.tolist()], dtype=torch.bool
+            )
+        return able
 
     def pool(self, method: Method) -> Pool:
         """The method's splits, without the labels that it did not declare."""
@@ -95,12 +117,34 @@ class Run:
     config: Config  # resolved: it reproduces the run
     data: Encoded
     methods: dict[str, Method]
-    scores: dict[str, Tensor]  # [evaluated rows, C] for each method
+    scores: dict[str, Tensor]  # [evaluated rows, C] for each method, then each prediction column
 
     @property
     def rows(self) -> Tensor:
         return self.data.rows([self.config.data.evaluate])
 
     def predictions(self) -> dict[str, np.ndarray]:
-        """[evaluated rows] for each method: the index of the class."""
-        return {name: scores.argmax(1).numpy() for name, scores in self.scores.items()}
+        """[evaluated rows] for each method and prediction column: the index of the class."""
+        return {name: self._evaluated(name).numpy() for name in self.scores}
+
+    def predict(self, name: str, rows: Tensor) -> Tensor:
+        """A method's or a column's classes for any rows of `data`, -1 where it has none.
+
+        A method has seen the images of its pool, so it is right on those too often.
+        """
+        data = self.data
+        if name in (columns := predicted_in(data.table)):
+            return torch.from_numpy(columns[name][rows.numpy()])
+        predicted = torch.full((len(data.table),), UNKNOWN)
+        predicted[self.rows] = self._evaluated(name)
+        if (method := self.methods.get(name)) is not None:
+            others = rows[(predicted[rows] == UNKNOWN) & data.can_score(method, rows)]
+            for part in filter(len, others.split(BATCH_SIZE)):
+                queries, classes = data.queries_of(method, part), len(data.task.classes)
+                predicted[part] = score_method(method, queries, classes, data.seed).argmax(1)
+        return predicted[rows]
+
+    def _evaluated(self, name: str) -> Tensor:
+        """A column may be blank for an image without a label."""
+        best, classes = self.scores[name].max(1)
+        return classes if name in self.methods else classes.masked_fill(best == 0, UNKNOWN)

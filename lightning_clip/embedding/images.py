@@ -14,6 +14,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.data.batches import find_faults, skipping_note
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.decoding import HOW_TO_SKIP, decode
+from lightning_clip.data.predictions import refuse_blanks
 from lightning_clip.data.shards.index import addresses, read_image
 from lightning_clip.embedding import captions
 from lightning_clip.embedding.encoded import Encoded
@@ -40,6 +41,7 @@ def encode_dataset(
         if not (ranks.is_first or captioned):
             return None
         table, embeddings, skipped = images.read(dataset.table)
+        refuse_blanks(table, config.data.evaluate, dataset.source)
         left_out = dataset.left_out | {"unreadable": skipped["key"].tolist()}
         embedder = TextEmbedder(backbone, config.cache_dir, ranks.device, dataset.task)
         data = Encoded(

@@ -1,5 +1,6 @@
 """The rows that a job needs, checked, and then in shards."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -10,15 +11,21 @@ from lightning_clip.config.run import Config
 from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import Dataset, copies_in, is_parted
 from lightning_clip.data.load import list_dataset, split_dataset
+from lightning_clip.data.predictions import refuse_blanks
 from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.splits import join_units
 from lightning_clip.methods.base import Method
+from lightning_clip.methods.registry import ALL, CATALOG
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import source_lock
+from lightning_clip.utils.errors import UserError
+
+RESULT_COLUMN = re.compile(r"key|label|attribute|found_group|caption(_[0-9]+)?")
 
 
 def list_images(config: Config, methods: Sequence[Method]) -> Dataset:
     """All rows, with the checks that need no image and no model."""
+    _check_prediction_names(config)
     with source_lock(config.data.source, config.cache_dir):
         listed = list_dataset(config)
     for method in methods:
@@ -39,8 +46,31 @@ def in_shards(
         if listed.has_splits:  # a drawn split has seen to its copies
             dataset = _without_leaks(dataset, config)
         _check_pools(dataset.table, methods)
+        if not config.data.skip_unreadable:  # else a blank may be of an image that is skipped
+            refuse_blanks(dataset.table, config.data.evaluate, dataset.source)
         table = with_addresses(dataset.table.reset_index(drop=True), source, config.cache_dir)
     return replace(dataset, table=table)
+
+
+def _check_prediction_names(config: Config) -> None:
+    """A column's name stands beside the methods', and heads a column of predictions.parquet."""
+    data, names = config.data, config.data.prediction_columns
+    methods = {ALL, *CATALOG, *config.methods}
+    roles = {name.casefold(): role for role, name in data.columns.items()}
+    for at, name in enumerate(names):
+        if name.casefold() in map(str.casefold, names[:at]):
+            raise UserError(f"data.prediction_columns has {name!r} twice. Name each column once.")
+        if role := roles.get(name.casefold()):
+            raise UserError(
+                f"data.prediction_columns: {name!r} is the column of the {role}s. "
+                "Name one that holds a model's predicted classes."
+            )
+        if name.partition(":")[0] in methods or RESULT_COLUMN.fullmatch(name):
+            owner = "a column of predictions.parquet" if name not in methods else "a method"
+            raise UserError(
+                f"data.prediction_columns: {name!r} could be taken for {owner}. "
+                f"Rename the column in your table, as in {'my_' + name!r}."
+            )
 
 
 def _check_pools(table: pd.DataFrame, methods: Sequence[Method]) -> None:

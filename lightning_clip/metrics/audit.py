@@ -8,7 +8,7 @@ import pandas as pd
 
 from lightning_clip.config.run import Config
 from lightning_clip.data.attributes import Coded
-from lightning_clip.data.dataset import OWN_COLUMNS, UNDRAWN
+from lightning_clip.data.dataset import UNDRAWN, further_columns
 from lightning_clip.data.tables import find_column
 from lightning_clip.methods.parts.rows import join_names
 from lightning_clip.metrics.breakdown import BLANK, Breakdown, Scorer
@@ -20,7 +20,7 @@ MAX_GROUPS = 2000
 
 def check_audit(config: Config, table: pd.DataFrame) -> None:
     """Refuse columns that cannot be audited. It needs only `Dataset.table`, so it can run early."""
-    known = _further_columns(table)
+    known = further_columns(table)
     evaluated = table[table["split"].isin([config.data.evaluate, UNDRAWN])]
     for name in config.report.audit:
         if (column := find_column(known, name)) is None:
@@ -41,16 +41,12 @@ def audit(
     own = {"label": (groups.labels, task.classes)}
     if groups.layout.over != "classes":
         own["attribute"] = (groups.attributes, [*task.attributes, BLANK])
-    further = {name: _coded(table[find_column(_further_columns(table), name)]) for name in columns}
+    further = {name: _coded(table[find_column(further_columns(table), name)]) for name in columns}
     axes = own | further
     return [
         {"columns": list(crossing)} | _breakdown([axes[n] for n in crossing], scorer, correct)
         for crossing in _crossings(list(own), list(further))
     ]
-
-
-def _further_columns(table: pd.DataFrame) -> list[str]:
-    return [name for name in table if name not in OWN_COLUMNS and not name.startswith("_")]
 
 
 def _coded(column: pd.Series) -> Coded:

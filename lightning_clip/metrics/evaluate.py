@@ -36,7 +36,7 @@ def evaluate(run: Run) -> Json:
     correct = {name: predicted == labels for name, predicted in predictions.items()}
     scores = {name: scorer.score(right) for name, right in correct.items()}
     for name, versus in _paired(scores).items():
-        tables = _tables(scorer, predictions[name], run.scores[name])
+        tables = _tables(scorer, predictions[name], run.scores[name], name in run.methods)
         metrics["methods"][name] |= scores[name].summary | {"versus": versus} | tables
     probe = PromptProbe(data, rows, scorer)
     scored = {name: right[groups.scored] for name, right in correct.items()}
@@ -80,8 +80,12 @@ def _outline(
         "groups": {},
         "methods": {
             name: dict.fromkeys(SUMMARY)
-            | _supervision(run, run.methods[name])
-            | {"predicted": np.bincount(predicted, minlength=len(task.classes)).tolist()}
+            | _supervision(run, run.methods.get(name))
+            | {
+                "predicted": np.bincount(predicted + 1, minlength=len(task.classes) + 1)[
+                    1:
+                ].tolist()
+            }
             | {"groups": {}}
             for name, predicted in predictions.items()
         },
@@ -91,8 +95,11 @@ def _outline(
     }
 
 
-def _supervision(run: Run, method: Method) -> Json:
-    """What the method was given to fit on."""
+def _supervision(run: Run, method: Method | None) -> Json:
+    """What the method was given to fit on. Of a prediction column, that is not known."""
+    if method is None:
+        counts = dict.fromkeys(("images", "class_labels", "attribute_labels"), 0)
+        return {"is_column": True, "uses": [], "pool": {"splits": []} | counts}
     pool = run.data.table.iloc[run.data.rows(method.pool).numpy()]
     present = set(pool["split"].unique())
 
@@ -100,6 +107,7 @@ def _supervision(run: Run, method: Method) -> Json:
         return int((pool[column] >= 0).sum()) if kind in method.uses else 0
 
     return {
+        "is_column": False,
         "uses": sorted(method.uses),
         "pool": {
             "splits": [split for split in SPLITS if split in present],
@@ -126,10 +134,12 @@ def _negated(value: float | list[float]) -> float | list[float]:
     return 0 - value  # and never -0.0
 
 
-def _tables(scorer: Scorer, predictions: np.ndarray, scores: Tensor) -> Json:
+def _tables(scorer: Scorer, predictions: np.ndarray, scores: Tensor, has_scores: bool) -> Json:
     groups, names = scorer.groups, scorer.breakdown.names
     predictions = predictions[groups.scored]
     by_class, by_group = detail(groups, predictions, margins(scores[groups.scored]).numpy())
+    if not has_scores:  # classes alone put the images in no order
+        by_class["auroc"][:] = by_group["auroc"][:] = np.nan
     filled = scorer.breakdown.groups(predictions == groups.labels)
     empty = {"accuracy": None, "count": 0, "interval": None}
     return {

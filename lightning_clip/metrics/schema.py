@@ -18,6 +18,8 @@ def number(value: float) -> float | None:
 
 
 def labels_used(method: Json) -> str:
+    if method.get("is_column"):
+        return "unknown"
     kinds = "+".join(kind for kind in ("class", "attribute") if kind in method["uses"])
     if "test attribute" in method["uses"]:
         return f"{kinds}, test attribute".removeprefix(", ")

@@ -95,6 +95,8 @@ class Examples:
 
     def _references(self, name: str, rows: torch.Tensor) -> list[list[int]]:
         """For each image, the rows of the method's references that have the highest cosine."""
+        if name not in self.run.methods:  # a prediction column
+            return [[] for _ in rows]
         method, data = self.run.methods[name], self.run.data
         references, pool = method.references(), data.rows(method.pool)
         if references is None or not (len(references) and len(pool) and len(rows)):

@@ -52,20 +52,26 @@ def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False
 
 def write_predictions(run: Run, path: Path, anonymous: bool = False) -> None:
     """`anonymous` keeps labels and predictions alone: no keys, captions or scores."""
-    rows = run.rows.numpy()
+    rows, predictions = run.rows.numpy(), run.predictions()
     parts = (slice(start, start + BATCH) for start in range(0, max(len(rows), 1), BATCH))
-    batches = (_batch(run, rows, part, anonymous) for part in parts)
+    batches = (_batch(run, rows, predictions, part, anonymous) for part in parts)
     write_parquet(path, batches, {"format_version": str(PREDICTIONS_VERSION)})
 
 
-def _batch(run: Run, evaluated: np.ndarray, part: slice, anonymous: bool) -> pa.Table:
+def _batch(
+    run: Run,
+    evaluated: np.ndarray,
+    predictions: dict[str, np.ndarray],
+    part: slice,
+    anonymous: bool,
+) -> pa.Table:
     rows, task, captions = evaluated[part], run.data.task, run.data.captions
     table = run.data.table.iloc[rows]
     columns = {} if anonymous else {"key": pa.array(table["key"].tolist(), pa.string())}
     columns["label"] = _named(table["label"].to_numpy(), task.classes)
     columns["attribute"] = _named(table["attribute"].to_numpy(), task.attributes)
-    for name, scores in run.scores.items():
-        columns[name] = _named(scores[part].argmax(1).numpy(), task.classes)
+    for name, predicted in predictions.items():
+        columns[name] = _named(predicted[part], task.classes)
     if anonymous:
         return pa.table(columns)
     if captions and any(captions.texts[row] for row in evaluated):
@@ -73,8 +79,8 @@ def _batch(run: Run, evaluated: np.ndarray, part: slice, anonymous: bool) -> pa.
         for index in range(len(captions.preambles)):
             column = [text[index] if text else None for text in texts]
             columns[f"caption_{index + 1}" if index else "caption"] = pa.array(column, pa.string())
-    for name, scores in run.scores.items():
-        by_class = zip(task.classes, scores[part].T.contiguous().numpy(), strict=True)
+    for name in run.methods:
+        by_class = zip(task.classes, run.scores[name][part].T.contiguous().numpy(), strict=True)
         columns |= {f"{name}:{label}": pa.array(values) for label, values in by_class}
     return pa.table(columns)
 

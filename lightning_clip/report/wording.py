@@ -63,6 +63,8 @@ def most_predicted(metrics: Json, limit: int) -> list[int]:
 
 def needs(method: Json) -> str:
     """The labels and the pool, in full words."""
+    if method.get("is_column"):
+        return "Predictions from your table"
     kinds = [kind for kind in ("class", "attribute") if kind in method["uses"]]
     pool = " and ".join(method["pool"]["splits"])
     if kinds:

@@ -18,6 +18,7 @@ from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.embedding.passes import single_device_trainer
 from lightning_clip.embedding.prepare import in_shards, list_images
 from lightning_clip.embedding.texts import check_prompts
+from lightning_clip.finding.found import Found, find_groups, with_found
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.lineup import Lineup, joined_failures
 from lightning_clip.methods.registry import check_methods
@@ -40,6 +41,7 @@ class Results:
     metrics: dict[str, Any]  # the content of metrics.json
     classifiers: dict[str, Classifier]  # those that were saved
     failures: dict[str, UserError]  # of methods that have no scores, or no classifier
+    found: Found | None = None  # the groups that the run found by itself, if it searched
 
     def raise_failures(self) -> None:
         if self.failures:
@@ -64,18 +66,18 @@ def predict(config: Config, backbone: Backbone | None = None) -> Results | None:
     scores |= data.column_scores(config.data.evaluate)
     run = Run(_resolved(config, data, lineup.methods), data, fitted, scores)
     classifiers = _savable_classifiers(lineup, run)
-    metrics = evaluate(run)
+    found, metrics = _with_groups(run, evaluate(run))
     if lineup.failures:
         metrics["failures"] = {name: str(error) for name, error in lineup.failures.items()}
 
     with saving(run.config, run_files(classifiers), data) as (placed, staged):
         run = replace(run, config=placed)
         write_config(placed, staged)
-        write_results(run, metrics, staged)
+        write_results(run, metrics, staged, found=found)
         for name, classifier in classifiers.items():
             classifier.save(staged / "classifiers" / name)
     log_run(run, metrics)
-    return Results(run, metrics, classifiers, lineup.failures)
+    return Results(run, metrics, classifiers, lineup.failures, found)
 
 
 def encode(
@@ -133,6 +135,16 @@ def _fit_and_score(
     if not scores:
         raise joined_failures(lineup.failures)
     return fitted, scores
+
+
+def _with_groups(run: Run, metrics: dict[str, Any]) -> tuple[Found | None, dict[str, Any]]:
+    """The search is an extra, so no fault in it may cost the run its results."""
+    try:
+        found = find_groups(run)
+        return found, with_found(metrics, run, found)
+    except Exception as error:
+        log.warning("The search for groups failed, and the run goes on without it: %s", error)
+        return None, with_found(metrics, run, None)
 
 
 def _savable_classifiers(lineup: Lineup, run: Run) -> dict[str, Classifier]:

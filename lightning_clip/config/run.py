@@ -151,6 +151,8 @@ class BlipConfig(Section):
 class ReportConfig(Section):
     audit: list[str] = Field(default_factory=list)
     """Further metadata columns by which to break accuracy down, alone and crossed."""
+    find_groups: bool | Literal["auto"] = "auto"
+    """Look for groups that nobody labelled. auto does so if the scored images have no attribute."""
     images: bool = True
     """Put thumbnails, with their file names and captions, into report.html."""
 

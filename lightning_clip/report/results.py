@@ -12,6 +12,7 @@ import pyarrow as pa
 from lightning_clip.config.load import dump_config
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded, Run
+from lightning_clip.finding.found import Found
 from lightning_clip.metrics.schema import SUMMARY, Json, labels_used, pool_used
 from lightning_clip.report import tracking
 from lightning_clip.report.page import render
@@ -37,24 +38,28 @@ def write_config(config: Config, folder: Path) -> None:
     save_text(folder / "config.yaml", text)
 
 
-def write_results(run: Run, metrics: Json, folder: Path, anonymous: bool = False) -> None:
+def write_results(
+    run: Run, metrics: Json, folder: Path, anonymous: bool = False, found: Found | None = None
+) -> None:
     """metrics.json, predictions.parquet, report.html, and the lists that name images.
 
     `anonymous` leaves images, file names, captions and scores out of them.
     """
     save_text(folder / "metrics.json", json.dumps(metrics, indent=1, allow_nan=False) + "\n")
-    write_predictions(run, folder / "predictions.parquet", anonymous)
+    write_predictions(run, folder / "predictions.parquet", anonymous, found)
     if not anonymous:
         write_lists(run.data, folder)
     page = render(run, metrics, images=run.config.report.images and not anonymous)
     (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def write_predictions(run: Run, path: Path, anonymous: bool = False) -> None:
-    """`anonymous` keeps labels and predictions alone: no keys, captions or scores."""
+def write_predictions(
+    run: Run, path: Path, anonymous: bool = False, found: Found | None = None
+) -> None:
+    """`anonymous` keeps labels and predictions alone: no keys, found groups, captions or scores."""
     rows, predictions = run.rows.numpy(), run.predictions()
     parts = (slice(start, start + BATCH) for start in range(0, max(len(rows), 1), BATCH))
-    batches = (_batch(run, rows, predictions, part, anonymous) for part in parts)
+    batches = (_batch(run, rows, predictions, part, anonymous, found) for part in parts)
     write_parquet(path, batches, {"format_version": str(PREDICTIONS_VERSION)})
 
 
@@ -64,6 +69,7 @@ def _batch(
     predictions: dict[str, np.ndarray],
     part: slice,
     anonymous: bool,
+    found: Found | None,
 ) -> pa.Table:
     rows, task, captions = evaluated[part], run.data.task, run.data.captions
     table = run.data.table.iloc[rows]
@@ -74,6 +80,8 @@ def _batch(
         columns[name] = _named(predicted[part], task.classes)
     if anonymous:
         return pa.table(columns)
+    if found:
+        columns["found_group"] = _named(found.index[part], found.names)
     if captions and any(captions.texts[row] for row in evaluated):
         texts = [captions.texts[row] for row in rows]
         for index in range(len(captions.preambles)):

@@ -60,11 +60,13 @@ def caption(config: Config, data: Encoded, rows: Tensor, ranks: Ranks) -> Captio
 
     texts: list[list[str] | None] = [None] * len(data.table)
     vectors = data.embeddings.new_zeros(len(texts), len(preambles), data.embeddings.shape[1])
+    whole: list[str] = []
     if len(rows):
         found, vectors[rows] = captioner(rows, preambles, "Captioning")
         for row, captions in zip(rows.tolist(), found, strict=True):
             texts[row] = captions
-    return Captions(list(preambles), texts, vectors)
+        whole = captioner.completions(rows, preambles[0])
+    return Captions(list(preambles), texts, vectors, whole)
 
 
 @dataclass
@@ -91,12 +93,16 @@ class _Captioner:
         self.ranks.fill(caches, images, load, description, self.precision)
         trim = Trimmer(self.data.task, self.config.blip.max_words)
         columns = [
-            [(preamble + trim(text)).strip() for text in cache.read_texts(list(images["_digest"]))]
-            for preamble, cache in zip(preambles, caches, strict=True)
+            [(preamble + trim(text)).strip() for text in self.completions(rows, preamble)]
+            for preamble in preambles
         ]
         texts = [list(captions) for captions in zip(*columns, strict=True)]
         vectors = self.data.prompts.embed([text for captions in texts for text in captions])
         return texts, vectors.unflatten(0, (len(texts), -1))
+
+    def completions(self, rows: Tensor, preamble: str) -> list[str]:
+        """What BLIP wrote after the preamble, untrimmed. The cache must hold it by now."""
+        return self._cache(preamble).read_texts(list(self.data.table["_digest"].iloc[rows.numpy()]))
 
     def _cache(self, preamble: str) -> Cache:
         """It holds whole completions, so that another task or `max_words` captions nothing."""

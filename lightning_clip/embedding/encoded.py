@@ -24,6 +24,7 @@ class Captions:
     preambles: list[str]
     texts: list[list[str] | None]  # [N][P]; None where an image needed no caption
     embeddings: Tensor  # [N, P, D]; zeros there
+    completions: list[str] = field(default_factory=list)  # of the first preamble, untrimmed
 
 
 def _no_picture(row: int) -> Image:

@@ -1,4 +1,8 @@
-"""Words for the two ends of a cue."""
+"""Words for the two ends of a cue.
+
+Within each class, the difference between two sets of images is a direction. The word that points
+most nearly along it names one end, and the word that points most nearly against it the other.
+"""
 
 from functools import cached_property
 
@@ -8,7 +12,14 @@ from torch.nn.functional import normalize
 
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded
-from lightning_clip.finding.vocabulary import candidate_words
+from lightning_clip.finding.vocabulary import ATTRIBUTES, OWN, Vocabulary, chance_cosine, within
+from lightning_clip.methods.parts.rows import random_rows
+
+MIN_FIT = 0.2
+"""The cosine that a word needs. Below it come mere associations, and for people stereotypes."""
+USERS_LEAD = 1.5  # the factor by which a general word must fit better than one of the user's
+MAX_ROWS = 4096  # of each set
+UNNAMED = ("an unnamed look", "another look")
 
 
 class Namer:
@@ -17,26 +28,72 @@ class Namer:
     def __init__(self, data: Encoded, config: Config) -> None:
         self.data, self.config = data, config
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self.data, self.config.diagnose)
+
     def ends(self, first: Tensor, second: Tensor) -> tuple[str, str]:
         """How the rows `first` look beside the rows `second` of their class, and the reverse.
 
+        An end that no word fits is called the other's opposite. If neither has one: `UNNAMED`.
         Two calls may give the same words, so a caller that needs unique names numbers them.
         """
-        words, texts = self._vocabulary
-        scores = texts @ self._direction(first, second)
-        return words[int(scores.argmax())], words[int(scores.argmin())]
+        one, other = self.words(first, second)
+        if one and other:
+            return one, other
+        if one:
+            return one, opposite(one)
+        return (opposite(other), other) if other else UNNAMED
+
+    def words(self, first: Tensor, second: Tensor) -> tuple[str | None, str | None]:
+        """As `ends`, with None for an end that no word fits."""
+        words, topics = self.vocabulary.words, self.vocabulary.topics
+        fits = self._directions @ difference(self.data, first, second)
+        needed = max(MIN_FIT, chance_cosine(self._directions))
+
+        def merit(word: int) -> float:
+            return abs(float(fits[word])) * (USERS_LEAD if topics[word] in (OWN, ATTRIBUTES) else 1)
+
+        ends = [(sign * fits > needed).nonzero().flatten().tolist() for sign in (1, -1)]
+        # Two words of one topic, such as two places, make the plainer contrast.
+        topic = topics[max(ends[0] + ends[1], key=merit)] if any(ends) else None
+        one, other = (
+            words[max(end, key=lambda word: (topics[word] == topic, merit(word)))] if end else None
+            for end in ends
+        )
+        return one, other
 
     @cached_property
-    def _vocabulary(self) -> tuple[list[str], Tensor]:
-        words = candidate_words(self.config.diagnose)
-        texts = self.data.prompts.embed(words)
-        return words, normalize(texts - texts.mean(0), dim=1)
+    def _directions(self) -> Tensor:
+        """[W, D], unit: what sets each word apart. Two attributes are set apart from each other."""
+        vocabulary = self.vocabulary
+        centred = vocabulary.embeddings - vocabulary.centre
+        named = [index for index, topic in enumerate(vocabulary.topics) if topic == ATTRIBUTES]
+        if len(named) == 2:  # of more, each would also point away from the others, and name those
+            centred[named] -= centred[named].mean(0)
+        return normalize(centred, dim=1)
 
-    def _direction(self, first: Tensor, second: Tensor) -> Tensor:
-        images = self.data.embeddings
-        labels = [self.data.column("label", rows) for rows in (first, second)]
-        gaps = [
-            images[first[labels[0] == label]].mean(0) - images[second[labels[1] == label]].mean(0)
-            for label in set(labels[0].tolist()) & set(labels[1].tolist())
-        ]
-        return torch.stack(gaps).mean(0) if gaps else images[first].mean(0) - images[second].mean(0)
+
+def opposite(word: str) -> str:
+    return word.replace("with", "without", 1) if word.startswith("with ") else f"not {word}"
+
+
+def difference(data: Encoded, first: Tensor, second: Tensor) -> Tensor:
+    """[D]: the direction from the rows `second` to the rows `first`, within each class.
+
+    Its length is the share of the difference that is more than the noise of so few images.
+    """
+    first, second = (rows[random_rows(len(rows), MAX_ROWS, data.seed)] for rows in (first, second))
+    rows = torch.cat([first, second])
+    images, side = data.embeddings[rows], (torch.arange(len(rows)) < len(first)).float()
+    labels = data.column("label", rows)
+    if not torch.isin(labels[: len(first)], labels[len(first) :]).any():  # no class has both
+        labels = torch.zeros_like(labels)
+    classes, strata = labels.unique(return_inverse=True)
+    side, images = within(side[:, None], strata)[:, 0], within(images, strata)
+    weight, freedom = side @ side, len(rows) - len(classes) - 1
+    if weight == 0 or freedom < 1:
+        return images.new_zeros(images.shape[1])
+    step = side @ images / weight  # least squares, with an intercept for each class
+    noise = (images - side[:, None] * step).square().sum() / freedom / weight
+    return normalize(step, dim=0) * (1 - noise / (step @ step + 1e-12)).clamp_min(0)

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import normalize
 
 from lightning_clip.config.studies import DiagnoseConfig
-from lightning_clip.finding.vocabulary import candidate_words
+from lightning_clip.finding.vocabulary import OWN, Vocabulary, own_words
 from lightning_clip.methods.registry import make_method
 from lightning_clip.report import canvas
 from lightning_clip.studies.diagnose import command
@@ -23,8 +23,12 @@ def subject_of(data):
     return Subject(data, "test", make_method("dat", {}))
 
 
+def words_of(data, words=WORDS):
+    return Vocabulary.of(data, DiagnoseConfig(words=words, word_prompts=["{word}"])).only(OWN)
+
+
 def findings_of(data):
-    return {found.name: found for found in diagnose(subject_of(data), WORDS, ["{word}"])}
+    return {found.name: found for found in diagnose(subject_of(data), words_of(data))}
 
 
 def first_words(numbers):
@@ -32,14 +36,15 @@ def first_words(numbers):
 
 
 def test_the_planted_cue_comes_first_without_attributes(make_data):
-    found = error_words(make_data(attributes=()), candidate_words(DiagnoseConfig()), ["{word}"])
-    assert first_words(found.numbers) == {"cat": "grass", "dog": "a sofa"}
-    assert "errors on dog go with “a sofa”" in found.sentence
+    data = make_data(attributes=())
+    found = error_words(data, Vocabulary.of(data, DiagnoseConfig()))
+    assert first_words(found.numbers) == {"cat": "on grass", "dog": "on a sofa"}
+    assert "errors on dog go with “on a sofa”" in found.sentence
 
 
 def test_no_word_is_called_clear_when_errors_have_no_cue(make_data):
     unrelated = [f"word {number}" for number in range(200)]
-    found = error_words(make_data(), unrelated, ["{word}"])
+    found = error_words(make_data(), words_of(make_data(), unrelated))
     assert not any(entry["clear"] for entry in found.numbers["classes"])
     assert found.sentence.startswith("No word")
 
@@ -51,8 +56,9 @@ def test_a_cue_shared_by_small_classes_shows_over_all_of_them(make_data):
     looks_like = (labels + cue) % 12  # on grass, every class passes for the next
     images = axes[4 + looks_like] + (2 * cue[:, None] - 1) * axes[1]
     data = replace(data, embeddings=normalize(images, dim=1))
+    words = words_of(data)
     data.prompts.classes = axes[4:]
-    numbers = error_words(data, WORDS, ["{word}"]).numbers
+    numbers = error_words(data, words).numbers
     assert not any(entry["clear"] for entry in numbers["classes"])
     assert numbers["together"]["clear"]
     assert numbers["together"]["words"][0]["word"] == "grass"
@@ -61,9 +67,9 @@ def test_a_cue_shared_by_small_classes_shows_over_all_of_them(make_data):
 def test_words_are_ranked_on_test_only_if_nothing_else_is_labelled(make_data, edited):
     data = make_data()
     is_test, labels = data.table["split"] == "test", data.table["label"]
-    found = error_words(data, WORDS, ["{word}"])
-    assert found == error_words(edited(data, label=labels ^ is_test.astype(int)), WORDS, ["{word}"])
-    alone = error_words(edited(data, label=labels.where(is_test, -1)), WORDS, ["{word}"])
+    found = error_words(data, words_of(data))
+    assert found == error_words(edited(data, label=labels ^ is_test.astype(int)), words_of(data))
+    alone = error_words(edited(data, label=labels.where(is_test, -1)), words_of(data))
     assert (found.numbers["splits"], alone.numbers["splits"]) == (["train", "val"], ["test"])
 
 
@@ -112,7 +118,7 @@ def test_a_bad_word_file_is_named(tmp_path, content):
     if content:
         (tmp_path / "mine.txt").write_bytes(content)
     with pytest.raises(UserError, match=r"mine\.txt"):
-        candidate_words(DiagnoseConfig(words_file=tmp_path / "mine.txt"))
+        own_words(DiagnoseConfig(words_file=tmp_path / "mine.txt"))
 
 
 def test_the_command_draws_62_classes_and_keeps_names_as_text(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lightning_clip import pipeline
 from lightning_clip.config.run import Config
-from lightning_clip.finding.vocabulary import candidate_words
+from lightning_clip.finding.vocabulary import OWN, Vocabulary, own_words
 from lightning_clip.methods.registry import make_method
 from lightning_clip.report import tracking
 from lightning_clip.report.canvas import save_figure
@@ -33,7 +33,7 @@ FILES = in_folder(
 
 
 def run(config: Config) -> None:
-    words = candidate_words(config.diagnose)
+    own = own_words(config.diagnose)
     check_output(config, FILES)
     tracking.check(config)
     dat = make_method("dat", config.settings.get("dat", {}))
@@ -42,7 +42,8 @@ def run(config: Config) -> None:
     if data is None:
         return
     subject = Subject(data, config.data.evaluate, dat)
-    findings = diagnose(subject, words, config.diagnose.word_prompts)
+    words = Vocabulary.of(data, config.diagnose)
+    findings = diagnose(subject, words.only(OWN) if own else words)
     summary = headline(subject)
     with saving(config, FILES, data) as (config, staged):
         write_findings(findings, summary, Path(config.model.name).name, staged / "diagnose")
@@ -51,9 +52,9 @@ def run(config: Config) -> None:
     print_findings(findings, summary, folder)
 
 
-def diagnose(subject: Subject, words: list[str], templates: list[str]) -> list[Finding]:
+def diagnose(subject: Subject, words: Vocabulary) -> list[Finding]:
     return [
-        error_words(subject.data, words, templates),
+        error_words(subject.data, words),
         rivalry(subject),
         positions.pca(subject),
         positions.modality_gap(subject),

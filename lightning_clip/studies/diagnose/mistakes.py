@@ -9,6 +9,7 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from lightning_clip.embedding.encoded import Encoded
+from lightning_clip.finding.vocabulary import Vocabulary
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.metrics.breakdown import auroc
 from lightning_clip.studies.diagnose.subject import Finding, Subject
@@ -22,9 +23,9 @@ CLASSES_NAMED = 3
 CHUNK = 256  # words whose cosines are held at a time
 
 
-def error_words(data: Encoded, words: list[str], templates: list[str]) -> Finding:
+def error_words(data: Encoded, vocabulary: Vocabulary) -> Finding:
     """Users act on this ranking, so it leaves the test split alone unless that gives none."""
-    texts = data.prompts.merged([[t.replace("{word}", word) for t in templates] for word in words])
+    words, texts = vocabulary.words, vocabulary.embeddings
     for splits in (["train", "val"], ["train", "val", "test"]):
         rows = data.rows(splits)
         rows = rows[data.column("label", rows) != UNKNOWN]

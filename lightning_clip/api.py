@@ -14,6 +14,7 @@ from torch.nn.functional import normalize
 
 from lightning_clip import pipeline
 from lightning_clip.config.load import load_config
+from lightning_clip.data.audited import without_audit_bins
 from lightning_clip.data.load import dataset_of
 from lightning_clip.embedding.encoded import BATCH_SIZE, Encoded
 from lightning_clip.embedding.texts import TextEmbedder
@@ -84,7 +85,7 @@ def fit(
     width = TextEmbedder(backbone, settings.cache_dir)(["a photo"]).shape[1]
     rows = _as_rows(embeddings, width)
     columns = {"label": labels, "attribute": attributes, "split": splits, "unit": units}
-    dataset = dataset_of(len(rows), columns, settings.task)
+    dataset = dataset_of(len(rows), columns, without_audit_bins(settings))
     unfitted.check(dataset.task)
     prompts = Prompts(dataset.task, TextEmbedder(backbone, settings.cache_dir, task=dataset.task))
     left_out = torch.empty(len(rows), 0)  # so that the pool's are the only copy of the embeddings

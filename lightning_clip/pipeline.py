@@ -111,7 +111,7 @@ def _checked_inputs(
     """The quickest checks first."""
     check_methods(config)
     listed = list_images(config, methods)
-    check_audit(config, listed.table)
+    check_audit(config, listed.table, listed.task.bins | listed.audit_bins)
     backbone = backbone or load_backbone(config.model, config.cache_dir)
     check_prompts(listed.task, backbone)
     return listed, backbone
@@ -173,6 +173,8 @@ def _resolved(config: Config, data: Encoded, methods: dict[str, Method]) -> Conf
         "settings": config.settings | {name: method.settings() for name, method in methods.items()},
         "trainer": config.trainer.model_copy(update={"precision": data.precision}),
     }
+    if data.audit_bins:
+        changes["task"] = data.task.replace(bins=data.task.bins | data.audit_bins)
     if data.captions is not None and config.trainer.precision == "auto":  # BLIP ran in float32
         changes["blip"] = config.blip.model_copy(update={"precision": "32-true"})
     return config.model_copy(update=changes)

@@ -12,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StringConstraints,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -150,7 +151,7 @@ class BlipConfig(Section):
 
 class ReportConfig(Section):
     audit: list[str] = Field(default_factory=list)
-    """Further metadata columns by which to break accuracy down, alone and crossed."""
+    """Further metadata columns for which to give gaps, and accuracy alone and crossed."""
     find_groups: bool | Literal["auto"] = "auto"
     """Look for groups that nobody labelled. auto does so if the scored images have no attribute."""
     images: bool = True
@@ -204,6 +205,17 @@ class Config(Section):
     sweep: SweepConfig = Field(default_factory=SweepConfig)
     coverage: CoverageConfig = Field(default_factory=CoverageConfig)
     _file: Path | None = None
+
+    @field_validator("methods")
+    @classmethod
+    def _check_not_columns(cls, methods: list[str], info: ValidationInfo) -> list[str]:
+        columns = info.data["data"].prediction_columns if "data" in info.data else []
+        if both := [name for name in methods if name in columns]:
+            raise ValueError(
+                f"{both[0]!r} is in data.prediction_columns too. A column is scored without being "
+                "listed here; if both are meant, rename the column"
+            )
+        return methods
 
     @property
     def file(self) -> Path | None:

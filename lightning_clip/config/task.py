@@ -39,7 +39,7 @@ class Task(Section):
     attributes: list[str] = Field(default_factory=list)
     """Values of the spurious attribute. By default, those found in the data."""
     bins: dict[str, list[FiniteFloat]] = Field(default_factory=dict)
-    """Where to cut a numeric attribute column, as in {age: [30, 60]}. [] keeps each value."""
+    """Where to cut an attribute or audited column, as in {age: [30, 60]}. [] keeps each value."""
     phrases: dict[str, str] = Field(default_factory=dict)
     """The words that stand for a class or attribute in prompts, where its name will not do."""
     class_prompts: Wording = Field(default=["a photo of a {class}."])

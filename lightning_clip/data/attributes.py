@@ -13,6 +13,7 @@ import pandas as pd
 
 from lightning_clip.config.run import DataConfig
 from lightning_clip.config.task import Task
+from lightning_clip.data.dataset import further_columns
 from lightning_clip.data.labels import is_blank, label_indices, plain_name, value_indices
 from lightning_clip.data.listing import Listing, unreserved
 from lightning_clip.data.tables import find_column
@@ -40,7 +41,7 @@ def index_attributes(listing: Listing, task: Task, data: DataConfig) -> Listing:
     cells = {name: table[part].astype("str") for part, name in parts.items() if part in table}
     sources = {name: f"{listing.source}, column {name!r}" for name in cells}
     is_named = bool(task.attributes or listing.attributes)
-    bins = listing.bins | _given_bins(task, list(parts.values()), is_named)
+    bins = listing.bins | _given_bins(task, list(parts.values()), listing, is_named)
     for name in cells:
         if name not in bins and (data.attribute_parts or not is_named):
             bins |= {name: edges} if (edges := find_edges(cells[name], sources[name])) else {}
@@ -67,20 +68,32 @@ def index_attributes(listing: Listing, task: Task, data: DataConfig) -> Listing:
     if task.attributes and task.attributes != listing.attributes:
         indices, names = _in_given_order((indices, names), task.attributes, listing)
     _tell(listing, (indices, names), list(cells), any(bins.values()))
-    kept = {} if data.attribute_parts else {unreserved(name): cells[name] for name in cells}
+    kept = {unreserved(name): cells[name] for name in cells}
+    if data.attribute_parts:  # most are further columns already
+        kept = {name: kept[name] for name in kept if not find_column(table.columns, name)}
     table = table.drop(columns=list(parts)).assign(**kept, attribute=indices)
     return replace(listing, table=table, attributes=names, bins=bins)
 
 
-def _given_bins(task: Task, columns: list[str], is_named: bool) -> dict[str, list[float]]:
-    """Where the attributes are named already, `task.bins` may only tell how they were made."""
-    for name in task.bins:
+def _given_bins(
+    task: Task, columns: list[str], listing: Listing, is_named: bool
+) -> dict[str, list[float]]:
+    """Less those of further columns, which are for `report.audit`. Where the attributes are named
+    already, `task.bins` may only tell how they were made.
+    """
+    given = {
+        name: edges
+        for name, edges in task.bins.items()
+        if find_column([*columns, *listing.bins], name)
+        or not find_column(further_columns(listing.table), unreserved(name))
+    }
+    for name in given:
         if not (is_named or find_column(columns, name)):
             raise UserError(
-                f"task.bins has {name!r}, which is not in data.attribute_column. "
-                f"{suggest(name, columns)}"
+                f"task.bins has {name!r}, which is not in data.attribute_column or report.audit. "
+                f"{suggest(name, [*columns, *further_columns(listing.table)])}"
             )
-    return {find_column(columns, name) or name: edges for name, edges in task.bins.items()}
+    return {find_column(columns, name) or name: edges for name, edges in given.items()}
 
 
 def _combined(columns: list[Coded]) -> Coded:

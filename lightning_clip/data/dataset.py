@@ -36,6 +36,9 @@ class Dataset:
     source: str = ""  # what messages point to
     left_out: dict[str, list[str]] = field(default_factory=dict)  # a plain reason -> keys
     copies: Copies = field(default_factory=list)
+    audit_bins: dict[str, list[float]] = field(
+        default_factory=dict
+    )  # task.bins has the attribute's
 
     @property
     def has_splits(self) -> bool:

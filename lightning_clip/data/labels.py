@@ -78,10 +78,17 @@ def value_indices(listing: Listing) -> tuple[np.ndarray, list[str]]:
     values, so one that may be a name, such as "none", is a name.
     """
     codes, uniques = pd.factorize(listing.table["attribute"])
-    others = {_loose(value) for value in uniques if value} - BLANKS - BLANKS_OR_NAMES
-    blanks = {"", *(blank for blank in BLANKS if not _is_like(blank, others))}
-    names = _names_among([v for v in uniques if _loose(v) not in blanks], listing, "attribute")
-    return pd.Index(names).get_indexer([plain_name(value) for value in uniques])[codes], names
+    plain = plain_values(list(uniques))
+    filled = [value for value, name in zip(uniques, plain, strict=True) if name]
+    names = _names_among(filled, listing, "attribute")
+    return pd.Index(names).get_indexer(plain)[codes], names
+
+
+def plain_values(values: list[str]) -> list[str]:
+    """The plain name of each of a column's values; "" for those that can only be blanks."""
+    others = {_loose(value) for value in values if value} - BLANKS - BLANKS_OR_NAMES
+    blanks = {blank for blank in BLANKS if not _is_like(blank, others)}
+    return ["" if _loose(value) in blanks else plain_name(value) for value in values]
 
 
 def prediction_indices(listing: Listing, classes: list[str]) -> np.ndarray:

@@ -15,6 +15,7 @@ from lightning_clip.config.run import Config, DataConfig
 from lightning_clip.config.section import SPLITS
 from lightning_clip.config.task import Task
 from lightning_clip.data.attributes import index_attributes
+from lightning_clip.data.audited import audit_bins
 from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import OWN_COLUMNS, UNDRAWN, Copies, Dataset, copies_in
 from lightning_clip.data.labels import label_indices
@@ -41,6 +42,7 @@ def list_dataset(config: Config) -> Dataset:
     listing = read_listing(config)
     indexed = index_listing(listing, config.task, config.data)
     dataset = as_dataset(indexed, config.task)
+    dataset = replace(dataset, audit_bins=audit_bins(dataset, config))
     if names := config.data.prediction_columns:
         dataset = replace(dataset, table=index_predictions(listing, indexed, names))
     if dataset.has_splits:

@@ -1,18 +1,23 @@
 """Another model's predicted classes, from the columns that `data.prediction_columns` names."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from lightning_clip.data.dataset import further_columns
+from lightning_clip.data.dataset import UNDRAWN, further_columns
 from lightning_clip.data.labels import prediction_indices
 from lightning_clip.data.listing import Listing, name_rows, unreserved
 from lightning_clip.data.tables import find_column
-from lightning_clip.utils.errors import UserError, suggest
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import UserError, some, suggest
 
 PREDICTED = "_predicted "
 """Before a column's name in `Dataset.table`: its int64 class indices, -1 where blank."""
+
+IMAGES_FOR_ORDER = 50
 
 
 def index_predictions(listing: Listing, indexed: Listing, names: Sequence[str]) -> pd.DataFrame:
@@ -27,8 +32,32 @@ def index_predictions(listing: Listing, indexed: Listing, names: Sequence[str]) 
             )
         cells = table.filter(["key", "_row"]).assign(prediction=table[column].astype("str"))
         own = Listing(cells, f"{listing.source}, column {name!r}", listing.classes)
-        columns[PREDICTED + name] = prediction_indices(own, indexed.classes)
+        columns[PREDICTED + name] = predicted = prediction_indices(own, indexed.classes)
+        if cells["prediction"].str.fullmatch(r"[0-9]+([.,]0+)?").any():
+            _warn_of_order(predicted, indexed.table["label"].to_numpy(), own.source)
+    if (indexed.table["split"] == UNDRAWN).all():
+        log.warning(
+            f"{listing.source} gives no split, so the scored images may be ones that "
+            f"{some(names)} learnt from, which would flatter it. If so, add a split column."
+        )
     return indexed.table.assign(**columns)
+
+
+def _warn_of_order(predicted: np.ndarray, labels: np.ndarray, source: Path | str) -> None:
+    """A model that numbers the classes in its own way would look bad, and nothing would say why."""
+    known = (predicted >= 0) & (labels >= 0)
+    if known.sum() < IMAGES_FOR_ORDER:
+        return
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    counts = sparse.coo_array((np.ones(known.sum()), (predicted[known], labels[known]))).toarray()
+    as_given, at_best = counts.trace(), counts[linear_sum_assignment(counts, maximize=True)].sum()
+    if at_best - as_given > 0.2 * known.sum() and at_best > 0.6 * known.sum():
+        log.warning(
+            f"{source} agrees with {as_given / known.sum():.0%} of the labels, and would agree "
+            f"with {at_best / known.sum():.0%} if its indices counted the classes in another order. "
+            "If they do, write the classes' names."
+        )
 
 
 def predicted_in(table: pd.DataFrame) -> dict[str, np.ndarray]:

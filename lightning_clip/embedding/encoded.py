@@ -45,6 +45,7 @@ class Encoded:
     seed: int = 0
     backbone: dict[str, object] = field(default_factory=dict)  # its `identity`
     precision: Precision = "32-true"  # of the image encoder
+    audit_bins: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:

@@ -56,6 +56,7 @@ def encode_dataset(
             seed=config.seed,
             backbone=backbone.identity,
             precision=ranks.precision,
+            audit_bins=dataset.audit_bins,
         )
         if captioned:
             rows = _rows_to_caption(data, captioned, config.data.evaluate)

@@ -12,8 +12,9 @@ from lightning_clip.config.section import SPLITS
 from lightning_clip.data.dataset import is_parted
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.methods.base import Finer, Method
-from lightning_clip.metrics.audit import audit
+from lightning_clip.metrics.audit import audit, audited_columns, column_names, gap_columns
 from lightning_clip.metrics.breakdown import Groups, Score, Scorer, confusion, detail, margins
+from lightning_clip.metrics.gaps import largest_gaps, measure_gaps
 from lightning_clip.metrics.schema import SUMMARY, Json, number
 from lightning_clip.utils.versions import METRICS_VERSION
 
@@ -23,7 +24,7 @@ CHUNK = 8192  # images scored at a time
 
 def evaluate(run: Run) -> Json:
     """Plain JSON values. A figure without images behind it is None."""
-    config, data, rows = run.config, run.data, run.rows
+    data, rows = run.data, run.rows
     table = data.table.iloc[rows.numpy()]
     labels = table["label"].to_numpy()
     groups = Groups(labels, table["attribute"].to_numpy(), data.task, data.train_counts)
@@ -38,11 +39,19 @@ def evaluate(run: Run) -> Json:
     for name, versus in _paired(scores).items():
         tables = _tables(scorer, predictions[name], run.scores[name], name in run.methods)
         metrics["methods"][name] |= scores[name].summary | {"versus": versus} | tables
+    scored_rows, classes = rows.numpy()[groups.scored], data.task.classes
+    audited = audited_columns(run, scored_rows)
+    answers = {name: predicted[groups.scored] for name, predicted in predictions.items()}
+    columns = gap_columns(run, audited, scored_rows)
+    gaps = measure_gaps(columns, groups.labels, scorer.units, answers, classes)
+    for name in predictions:
+        metrics["methods"][name] |= largest_gaps(gaps, name, classes)
     probe = PromptProbe(data, rows, scorer)
     scored = {name: right[groups.scored] for name, right in correct.items()}
     return metrics | {
         "groups": scorer.breakdown.sizes(groups.listed),
-        "audit": audit(config.report.audit, table.iloc[groups.scored], scorer, scored),
+        "audit": audit(metrics["columns"], audited, scorer, scored),
+        "gaps": gaps,
         "prompt_sets": probe.prompt_sets(),
         "fine_grained": probe.fine_grained(),
     }
@@ -75,6 +84,7 @@ def _outline(
         },
         "classes": task.classes,
         "attributes": task.attributes,
+        "columns": column_names(run),
         "worst_over": groups.layout.over,
         "baseline": "zero_shot" if "zero_shot" in predictions else next(iter(predictions)),
         "groups": {},
@@ -90,6 +100,7 @@ def _outline(
             for name, predicted in predictions.items()
         },
         "audit": [],
+        "gaps": {},
         "prompt_sets": None,
         "fine_grained": {},
     }

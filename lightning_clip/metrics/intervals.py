@@ -4,10 +4,12 @@ A bootstrap of the minimum sits below the truth when groups tie, and has no widt
 no errors. So everything here is built from exact binomial bounds.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.special import betaincinv
 
@@ -42,17 +44,34 @@ class Sample:
     def estimate(self, correct: np.ndarray) -> "Estimate":
         hits = np.bincount(self.block_of_image, correct)
         accuracy = accuracy_by_group(correct, self.groups).accuracy.numpy()
-        # Each group gains one imaginary unit that is all right and one that is all wrong. Few
-        # units, or few errors, then count as evidence of little about how errors cluster.
-        typical = self.total(self.block_sizes**2) / self.counts
-        padded = self.counts + 2 * typical
-        p = (accuracy * self.counts + typical) / padded
-        squares = self.total((hits - p[self.block_groups] * self.block_sizes) ** 2)
-        squares += typical**2 * (p**2 + (1 - p) ** 2)
-        design_effect = np.maximum(squares / (padded * p * (1 - p)), 1)
+        squares, effective = clustering(
+            accuracy,
+            self.counts,
+            self.total(self.block_sizes**2),
+            lambda p: self.total((hits - p[self.block_groups] * self.block_sizes) ** 2),
+        )
         residuals = hits - accuracy[self.block_groups] * self.block_sizes
         scaled = residuals / np.sqrt(squares)[self.block_groups]
-        return Estimate(self, accuracy, self.counts / design_effect, scaled)
+        return Estimate(self, accuracy, effective, scaled)
+
+
+def clustering(
+    rate: np.ndarray,
+    counts: np.ndarray,
+    size_squares: np.ndarray,  # the units' squared sizes, summed
+    deviations: Callable[[np.ndarray], np.ndarray],  # p -> the units' (hits - p * size)², summed
+) -> tuple[np.ndarray, np.ndarray]:
+    """Those deviations, and the number of independent images that would say as much.
+
+    Each group gains one imaginary unit that is all right and one that is all wrong. Few units, or
+    few errors, then count as evidence of little about how errors cluster.
+    """
+    typical = size_squares / counts
+    padded = counts + 2 * typical
+    p = (rate * counts + typical) / padded
+    squares = deviations(p) + typical**2 * (p**2 + (1 - p) ** 2)
+    design_effect = np.maximum(squares / (padded * p * (1 - p)), 1)
+    return squares, counts / design_effect
 
 
 @dataclass(frozen=True)
@@ -103,8 +122,8 @@ class Estimate:
         same = self.sample.total(self.residuals * other.residuals)
         across = self._correlations(other, rivals)
         across[rivals, np.arange(len(rivals))] = same[rivals]
-        to_rivals = -other.accuracy[rivals] - _margin(below[:, None], above[rivals], across)
-        to_same = -other.accuracy - _margin(below, above, same)
+        to_rivals = -other.accuracy[rivals] - joint_margin(below[:, None], above[rivals], across)
+        to_same = -other.accuracy - joint_margin(below, above, same)
         return self.accuracy + np.maximum(to_rivals.max(1), to_same)
 
     def _correlations(self, other: "Estimate", rivals: np.ndarray) -> np.ndarray:
@@ -119,12 +138,22 @@ class Estimate:
         return sparse.csr_array((self.residuals, blocks))
 
 
+def exact_bounds(rate: np.ndarray, count: np.ndarray, tail: float) -> tuple[np.ndarray, np.ndarray]:
+    """Lower and upper. In a large table most cells are alike, and are worked out once."""
+    codes, cells = pd.factorize((rate + 1j * count).ravel())
+    lower = _clopper_pearson(cells.real, cells.imag, tail)
+    upper = 1 - _clopper_pearson(1 - cells.real, cells.imag, tail)
+    return lower[codes].reshape(rate.shape), upper[codes].reshape(rate.shape)
+
+
 def _clopper_pearson(accuracy: np.ndarray, count: np.ndarray, tail: float) -> np.ndarray:
     """The exact lower bound."""
     hits = accuracy * count
     return np.where(hits > 0, betaincinv(hits, count - hits + 1, tail), 0)
 
 
-def _margin(first: np.ndarray, second: np.ndarray, correlation: np.ndarray) -> np.ndarray:
+def joint_margin(
+    first: np.ndarray, second: np.ndarray, correlation: np.ndarray | float
+) -> np.ndarray:
     """The margin of a difference, from the margins of its two terms."""
     return np.sqrt(np.maximum(first**2 + second**2 - 2 * correlation * first * second, 0))

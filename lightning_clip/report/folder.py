@@ -45,7 +45,14 @@ EDITS = {"task", "labels"}  # the same job, tried again: it replaces its own res
 UNKNOWN = "unknown"
 
 SOURCE = {"root", "dataset", "metadata", "file_column", "label_column"}
-NOT_COMPARED = {"url", "evaluate", "max_per_group", "skip_unreadable", *SPEED_OPTIONS}
+NOT_COMPARED = {
+    "prediction_columns",
+    "url",
+    "evaluate",
+    "max_per_group",
+    "skip_unreadable",
+    *SPEED_OPTIONS,
+}
 
 
 def check_output(config: Config, parts: Files, uses_model: bool = True) -> None:
@@ -183,7 +190,7 @@ def _about_file(config: Config) -> About:
 
 def _about_data(config: Config, data: "Encoded") -> About:
     """Rows are compared only between runs that drew the same sample of the data."""
-    options = _given(config.data, exclude={*SOURCE, "url", *SPEED_OPTIONS})
+    options = _given(config.data, exclude={*SOURCE, "url", "prediction_columns", *SPEED_OPTIONS})
     sample = digest_json([config.seed, options])
     about = {
         "classes": digest_json(data.task.classes),

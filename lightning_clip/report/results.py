@@ -13,8 +13,9 @@ from lightning_clip.config.load import dump_config
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.finding.found import Found
+from lightning_clip.metrics.audit import audited_cells
 from lightning_clip.metrics.schema import SUMMARY, Json, labels_used, pool_used
-from lightning_clip.report import tracking
+from lightning_clip.report import gaps, tracking
 from lightning_clip.report.page import render
 from lightning_clip.utils.ownership import CONFIG_HEADER, Files, in_folder
 from lightning_clip.utils.save import save_csv, save_text, write_parquet
@@ -90,6 +91,10 @@ def _batch(
     for name in run.methods:
         by_class = zip(task.classes, run.scores[name][part].T.contiguous().numpy(), strict=True)
         columns |= {f"{name}:{label}": pa.array(values) for label, values in by_class}
+    for name, cells in audited_cells(run.config, table).items():
+        while name in columns:
+            name += "_original"
+        columns[name] = pa.array(cells.mask(cells == ""), pa.string())
     return pa.table(columns)
 
 
@@ -118,8 +123,8 @@ def log_run(run: Run, metrics: Json) -> None:
             write_results(run, metrics, folder, anonymous=True)
         entry = tracking.Entry(
             "predict",
-            figures=_summary(metrics),
-            tables=_tables(metrics),
+            figures=_summary(metrics) | gaps.summary(metrics),
+            tables=_tables(metrics) | gaps.tables(metrics),
             plots={"report": folder / "report.html"},
             artifacts={"results": [folder / name for name in SHARED]},
         )

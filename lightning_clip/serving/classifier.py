@@ -47,7 +47,7 @@ class Classifier:
 
     @classmethod
     def of(cls, run: Run, name: str) -> Self:
-        config = run.config
+        config = run.config.model_copy(update={"task": run.data.task})  # no audited columns
         if run.data.captions is not None:  # new images have no labels by which `auto` could choose
             blip = config.blip.model_copy(update={"preambles": run.data.captions.preambles})
             config = config.model_copy(update={"blip": blip})

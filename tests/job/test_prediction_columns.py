@@ -1,6 +1,7 @@
 """Another model's predictions, from the table to the results."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -64,3 +65,50 @@ def test_a_blank_is_refused_on_a_scored_image_and_kept_on_one_without_a_label(
     assert pd.isna(predict(*COLUMN).loc["test.1.png", "resnet"])
     resnet = json.loads(Path("out/metrics.json").read_text())["methods"]["resnet"]
     assert resnet["predicted"] == [4, 11]
+
+
+def test_images_that_are_left_out_need_no_prediction(table, predict, cli):
+    table.loc[table["file"] == "test.1.png", "resnet"] = ""
+    table.to_csv("pets/metadata.csv", index=False)
+    skipping = (*COLUMN, "--data.skip_unreadable", "true")
+    assert "is blank for 1 of" in cli("predict", "--config", "pets.yaml", *skipping).error
+
+    Path("pets/test.1.png").write_text("no picture")
+    shutil.copy("pets/test.0.png", "pets/train.0.png")
+    found = predict(*skipping)
+    assert "test.1.png" not in found.index
+    assert found["resnet"].tolist() == table.set_index("file")["resnet"][found.index].tolist()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["dat"], "'dat' could be taken for a method. Rename"),
+        (["zero_shot:cat"], "could be taken for a column of predictions.parquet"),
+        (["caption"], "could be taken for a column of predictions.parquet"),
+        (["Label"], "is the column of the labels"),
+        (["[resnet, ResNet]"], "twice"),
+        (["resnet", "--methods", "[zero_shot, resnet]"], "scored without being listed here"),
+    ],
+)
+def test_a_name_that_is_taken_is_refused(words, message, table, cli):
+    assert message in cli("predict", "--config", "pets.yaml", COLUMN[0], *words).error
+
+
+def test_the_other_commands_take_such_a_config(table, predict, cli):
+    table.rename(columns={"resnet": "net.v2"}).to_csv("pets/metadata.csv", index=False)
+    Path("own.yaml").write_text("extends: pets.yaml\ndata: {prediction_columns: [net.v2]}")
+    own = ("--config", "own.yaml")
+    assert cli("compare", *own, "--seeds", 0, 1, "--output", "paper").error is None
+    predict("--methods", "group_prompts")
+    shown = cli("collect", "out", "paper", "--output", "both").out
+    assert "| net.v2 | unknown | 0.0 | 75.0 |" in shown
+    assert pd.read_csv("both/table.csv")["dataset"].nunique() == 1
+
+    grid = ("--sweep.method", "dat", "--sweep.grid.k", "[1, 2]")
+    assert cli("sweep", *own, *grid, "--output_dir", "swept").error is None
+    new = ("--classifier", "paper/own-seed0/classifiers/balanced", "--images", "pets/test.0.png")
+    assert cli("classify", *own, *new, "--output", "new.parquet").error is None
+    assert cli("pack", *own, "--output", "shards").error is None
+    packed = predict("--data.root", "shards", COLUMN[0], "net.v2")["net.v2"]
+    assert packed.tolist() == table.set_index("file")["resnet"][packed.index].tolist()

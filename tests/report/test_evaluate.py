@@ -149,7 +149,7 @@ def test_audit_matches_a_recount(make_run):
 def test_audit_refuses_a_column_that_it_cannot_use(make_run, column, message):
     run = make_run(size=2100, edit=lambda t: t.assign(id=t["key"]), report={"audit": [column]})
     with pytest.raises(UserError, match=message):
-        check_audit(run.config, run.data.table)
+        check_audit(run.config, run.data.table, {})
 
 
 def test_only_the_evaluated_split_counts_as_skipped(make_run):
@@ -213,5 +213,5 @@ def test_prompt_sets_are_scored_with_their_spread(make_run):
 
 def test_audit_finds_a_column_in_any_case(make_run):
     lower, upper = (make_run(report={"audit": [name]}) for name in ("site", "SITE"))
-    check_audit(upper.config, upper.data.table)
+    check_audit(upper.config, upper.data.table, {})
     assert evaluate(upper)["audit"][0]["methods"] == evaluate(lower)["audit"][0]["methods"]

@@ -36,6 +36,7 @@ class Result:
     model: str
     weights: str  # all that defines the embeddings
     method: str
+    title: str
     settings: dict[str, Any]
     labels: str
     pool: str
@@ -53,7 +54,7 @@ def collect(paths: Iterable[Path]) -> pd.DataFrame:
         raise UserError("None of these runs has labelled images, so there is nothing to collect.")
     datasets = _distinct(results, lambda r: r.dataset, lambda r: r.data)
     models = _distinct(results, lambda r: r.model, lambda r: r.weights)
-    titles = _titles([result.method for result in results])
+    titles = _titles(results)
     places = {name: place for place, name in enumerate(CATALOG)}
     rows = []
     for cell in _split(results, lambda r: (r.data, r.weights, r.method)):
@@ -99,9 +100,9 @@ def _run_name(folder: Path) -> str:
     return re.sub(r"-seed\d+$", "", folder.name)
 
 
-def _titles(methods: list[str]) -> dict[str, str]:
+def _titles(results: list[Result]) -> dict[str, str]:
     """Plug-ins that would share a title keep their full names."""
-    titles = {name: method_title(name) for name in methods}
+    titles = {result.method: result.title for result in results}
     uses = Counter(titles.values())
     return {name: title if uses[title] == 1 else name for name, title in titles.items()}
 
@@ -203,7 +204,13 @@ def _read(folder: Path) -> list[Result]:
 
 
 def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> Iterator[Result]:
-    data = {name: value for name, value in config["data"].items() if name not in SPEED_OPTIONS}
+    unrelated = {*SPEED_OPTIONS, "prediction_columns"}
+    data = {name: value for name, value in config["data"].items() if name not in unrelated}
+    columns = metrics.get("columns", {"audit": [], "attribute": []})
+    only_audited = set(columns["audit"]) - set(columns["attribute"])
+    bins = {
+        name: edges for name, edges in config["task"]["bins"].items() if name not in only_audited
+    }
     dataset = _last_part(data["root"] or data["dataset"] or data["metadata"])
     model = _last_part(config["model"]["name"])
     if ":" not in config["model"]["name"]:
@@ -218,10 +225,11 @@ def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> I
         yield Result(
             folder=folder,
             dataset=dataset if metrics["split"] == "test" else f"{dataset}, {metrics['split']}",
-            data=_canonical([data, config["task"]]),
+            data=_canonical([data, config["task"] | {"bins": bins}]),
             model=model,
             weights=_canonical([config["model"], config["trainer"]["precision"]]),
             method=name,
+            title=name if method.get("is_column") else method_title(name),
             settings=settings,
             labels=labels_used(method),
             pool=pool_used(method),

@@ -55,8 +55,8 @@ def _warn_of_order(predicted: np.ndarray, labels: np.ndarray, source: Path | str
     if at_best - as_given > 0.2 * known.sum() and at_best > 0.6 * known.sum():
         log.warning(
             f"{source} agrees with {as_given / known.sum():.0%} of the labels, and would agree "
-            f"with {at_best / known.sum():.0%} if its indices counted the classes in another order. "
-            "If they do, write the classes' names."
+            f"with {at_best / known.sum():.0%} if its indices counted the classes in another "
+            "order. If they do, write the classes' names."
         )
 
 

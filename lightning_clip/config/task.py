@@ -114,6 +114,13 @@ class Task(Section):
         )
         return bool(self.attributes) and (is_worded or not self.bins)
 
+    @property
+    def words_its_attributes(self) -> bool:
+        """Whether the user chose words for them. The default gives "a photo taken site 3."."""
+        spelt = zip(self.attributes, as_words(self.attributes), strict=True)
+        is_phrased = all(self.phrases.get(name, words) != words for name, words in spelt)
+        return is_phrased or self.attribute_prompts != Task().attribute_prompts
+
     def phrase(self, name: str) -> str:
         return self.phrases.get(name, name)
 

@@ -3,7 +3,7 @@
 import glob
 import re
 from itertools import islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from urllib.parse import SplitResult, urlsplit
 
 from braceexpand import braceexpand
@@ -107,6 +107,13 @@ def public(location: str) -> str:
         return location
     parts = split_url(location)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def last_part(location: str) -> str:
+    """A name that may be shared: no folders, logins or tokens."""
+    parts = PurePath(urlsplit(location).path if is_url(location) else location).parts
+    names = [part for part in parts if not (is_shard(part) or re.fullmatch(r"\*+|\{.*\}", part))]
+    return names[-1] if names else "data"
 
 
 def split_url(url: str) -> SplitResult:

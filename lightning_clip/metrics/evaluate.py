@@ -202,8 +202,9 @@ class PromptProbe:
             found |= self._finer("subclass", prompts.subclasses, self.labels, task.classes)
         can_guess = len(task.attributes) > 1 and task.has_attribute_words
         if can_guess and self.scorer.groups.layout.over != "classes":
-            guess = self._top(prompts.attributes)[:, 0]
-            found["attribute"] = self._score(guess == self.attributes, self.attributes >= 0)
+            if task.words_its_attributes:
+                guess = self._top(prompts.attributes)[:, 0]
+                found["attribute"] = self._score(guess == self.attributes, self.attributes >= 0)
             if task.subattributes:
                 finer = prompts.subattributes
                 found |= self._finer("subattribute", finer, self.attributes, task.attributes)

@@ -1,77 +1,62 @@
 """report.html: one file, with no script and nothing to fetch."""
 
-from functools import cache
-from pathlib import Path, PurePath
-from typing import Any
+from datetime import date
 
 import numpy as np
-from jinja2 import Template
 
+from lightning_clip.config.section import SPLITS
+from lightning_clip.data.locations import last_part
 from lightning_clip.embedding.encoded import Encoded, Run
-from lightning_clip.metrics.schema import Json, labels_used
+from lightning_clip.finding.found import Found
+from lightning_clip.metrics.schema import Json
+from lightning_clip.report import found as found_groups
 from lightning_clip.report import gallery, wording
-from lightning_clip.report.formatting import counted, percent, points, templates
 from lightning_clip.report.gallery import Examples
+from lightning_clip.report.headline import Headline
+from lightning_clip.report.templating import stylesheet, template
 
 TABLE_CELLS = 4000
 """The most cells in the table of groups."""
 CONFUSIONS = 10
-MAX_TEXT = 300  # characters
+PROMPTED_CLASSES, PROMPTS = 6, 3  # shown in the account of the run
 
 
-def render(run: Run, metrics: Json, images: bool) -> str:
-    return _template().render(
+def render(run: Run, metrics: Json, images: bool, found: Found | None = None) -> str:
+    is_scored, order = metrics["samples"]["scored"] > 0, wording.subject_first(metrics)
+    pictured = found if images else None
+    return template("report.html").render(
         metrics=metrics,
         methods=metrics["methods"],
-        baseline=metrics["baseline"],
-        model=run.config.model,
+        baseline=wording.subject(metrics),
+        order=wording.in_order(metrics),
+        known=wording.known(metrics),
         title=run.config.output_dir.name,
-        wording=wording,
-        answer=_answer(metrics) if metrics["samples"]["scored"] else None,
-        gallery=_gallery(run, metrics) if images else None,
+        style=stylesheet(),
+        source=_source(run),
+        answer=Headline.of(metrics) if is_scored else None,
+        found=found_groups.section(metrics, order, run.data, pictured) if is_scored else "",
+        gallery=_gallery(run, metrics, found) if images else None,
         confusions=_confusions,
         max_rows=TABLE_CELLS // max(len(metrics["methods"]), 8),
     )
 
 
-@cache  # compiling takes longer than rendering, and W&B gets a page of its own
-def _template() -> Template:
-    folder = Path(__file__).parent / "templates"
-    environment = templates(folder, trim_blocks=True, lstrip_blocks=True, finalize=_shortened)
-    environment.filters |= {
-        "percent": percent,
-        "points": points,
-        "counted": counted,
-        "thousands": "{:,}".format,
-        "basename": lambda path: PurePath(path).name,
-    }
-    return environment.get_template("report.html")
-
-
-def _shortened(value: Any) -> Any:
-    """No name or caption, however long, can swell the page. Markup is not exactly `str`."""
-    return value[:MAX_TEXT] + "…" if type(value) is str and len(value) > MAX_TEXT else value
-
-
-def _answer(metrics: Json) -> Json:
-    """The method with the highest worst group, and the others that a reader should weigh."""
-    methods, baseline = metrics["methods"], metrics["baseline"]
-    others = wording.challengers(metrics)
-    if not others:
-        return {"best": None}
-    versus = methods[others[0]]["versus"]
-    free = [
-        name
-        for name in others
-        if labels_used(methods[name]) == "none"
-        and methods[name]["worst_group"] > methods[baseline]["worst_group"]
-    ]
+def _source(run: Run) -> Json:
+    """What was measured, and when. A page is passed on, so paths and URLs keep their last part."""
+    config, task, sizes = run.config, run.data.task, run.data.table["split"].value_counts()
+    model, data = last_part(config.model.name), config.data
+    tag = "" if ":" in config.model.name else f" ({last_part(config.model.pretrained)})"
+    prompts = zip(task.classes[:PROMPTED_CLASSES], task.class_texts(), strict=False)
     return {
-        "best": others[0],
-        "gain": versus[baseline],
-        "is_clear": versus[baseline]["worst_group_interval"][0] > 0,
-        "level_with": [n for n in others[1:] if versus[n]["worst_group_interval"][0] <= 0],
-        "best_free": free[0] if free and free[0] != others[0] else None,
+        "data": last_part(data.source or ""),
+        "table": last_part(data.metadata) if data.metadata else None,
+        "splits": {split: sizes[split] for split in SPLITS if split in sizes},
+        "unit": data.unit,
+        "sample": data.max_per_group,
+        "model": model + tag,
+        "prompts": {name: (texts[:PROMPTS], len(texts[PROMPTS:])) for name, texts in prompts},
+        "seed": config.seed,
+        "date": date.today().isoformat(),
     }
 
 
@@ -85,19 +70,19 @@ def _confusions(matrix: list[list[int]]) -> list[tuple[int, int, int]]:
     return [(int(labels[i]), int(predicted[i]), int(counts[i])) for i in order]
 
 
-def _gallery(run: Run, metrics: Json) -> Json:
-    examples, scored = Examples(run, metrics), metrics["samples"]["scored"]
+def _gallery(run: Run, metrics: Json, found: Found | None) -> Json:
+    examples, scored = Examples(run, metrics, found), metrics["samples"]["scored"]
     strips = examples.mistakes() if scored else examples.confident()
     changes = examples.changes() if scored else {}
     every = [*strips, *(strip for pair in changes.values() for strip in pair)]
-    found = gallery.thumbnails(run.data.picture, every)
+    uris = gallery.thumbnails(run.data.picture, [strip.thumbnails() for strip in every])
     return {
         "strips": strips,
         "changes": changes,
-        "image": lambda row: found.get((row, gallery.SIDE)),
-        "reference": lambda row: found.get((row, gallery.REFERENCE_SIDE)),
+        "image": lambda row: uris.get((row, gallery.SIDE)),
+        "reference": lambda row: uris.get((row, gallery.REFERENCE_SIDE)),
         "about": lambda row: _about(run.data, row),
-        "is_whole": all((e.row, gallery.SIDE) in found for s in every for e in s.examples),
+        "is_whole": all((e.row, gallery.SIDE) in uris for s in every for e in s.examples),
     }
 
 

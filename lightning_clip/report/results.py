@@ -15,7 +15,7 @@ from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.finding.found import Found
 from lightning_clip.metrics.audit import audited_cells
 from lightning_clip.metrics.schema import SUMMARY, Json, labels_used, pool_used
-from lightning_clip.report import gaps, tracking
+from lightning_clip.report import gaps, tracking, wording
 from lightning_clip.report.page import render
 from lightning_clip.utils.ownership import CONFIG_HEADER, Files, in_folder
 from lightning_clip.utils.save import save_csv, save_text, write_parquet
@@ -50,7 +50,7 @@ def write_results(
     write_predictions(run, folder / "predictions.parquet", anonymous, found)
     if not anonymous:
         write_lists(run.data, folder)
-    page = render(run, metrics, images=run.config.report.images and not anonymous)
+    page = render(run, metrics, run.config.report.images and not anonymous, found)
     (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
@@ -141,9 +141,13 @@ def _summary(metrics: Json) -> dict[str, float | None]:
         results |= {f"prompt_sets/{name}": v for name, v in prompt_sets["sets"].items()}
         values["prompt_sets/spread"] = prompt_sets["spread"]["worst_group"]
     for name, result in results.items():
-        values |= {f"{name}/{key}": value for key, value in _figures(result).items()}
-        if len(groups := result.get("groups", {})) <= GROUPS_IN_SUMMARY:
-            values |= {f"{name}/groups/{key}": group["accuracy"] for key, group in groups.items()}
+        figures = _figures(result)
+        if metrics["worst_over"] == "classes":
+            figures["worst_class"] = result["worst_group"]
+        for kind in ("groups", "found_groups"):
+            if len(groups := result.get(kind, {})) <= GROUPS_IN_SUMMARY:
+                figures |= {f"{kind}/{key}": group["accuracy"] for key, group in groups.items()}
+        values |= {f"{name}/{key}": value for key, value in figures.items()}
     return values
 
 
@@ -156,26 +160,43 @@ def _tables(metrics: Json) -> dict[str, pd.DataFrame]:
         for name, result in metrics["methods"].items()
     ]
     audit = [
-        {"columns": " x ".join(entry["columns"])} | row
+        {"columns": wording.audit_title(metrics, entry)} | row
         for entry in metrics["audit"]
         for row in _group_rows(entry)
     ]
-    found = {"methods": methods, "groups": _group_rows(metrics), "audit": audit}
-    return {name: pd.DataFrame(rows) for name, rows in found.items() if rows}
+    headings = wording.headings_for(wording.known(metrics).noun)
+    tables = {
+        "methods": pd.DataFrame(methods).rename(columns=headings),
+        "groups": pd.DataFrame(_group_rows(metrics)).rename(columns=headings),
+        "found_groups": pd.DataFrame(_found_rows(metrics)),
+        "audit": pd.DataFrame(audit),
+    }
+    return {name: table for name, table in tables.items() if len(table)}
 
 
 def _figures(result: Json) -> Json:
-    low, high = result["worst_group_interval"]
     figures = {name: result[name] for name in (*SUMMARY, "gap")}
-    return figures | {"worst_group_low": low, "worst_group_high": high}
+    for name in ("worst_group", "worst_found_group"):
+        if name in result:
+            low, high = result[f"{name}_interval"]
+            figures |= {name: result[name], f"{name}_low": low, f"{name}_high": high}
+    return figures
 
 
-def _group_rows(breakdown: Json) -> list[Json]:
+def _group_rows(breakdown: Json, kind: str = "groups") -> list[Json]:
     return [
-        {"method": method, "group": name}
+        {"method": method, kind.removesuffix("s"): name}
         | {key: value for key, value in group.items() if key != "interval"}
         | dict(zip(("low", "high"), group["interval"], strict=True))
         for method, result in breakdown["methods"].items()
-        for name, group in result["groups"].items()
+        for name, group in result.get(kind, {}).items()
         if group["count"]
+    ]
+
+
+def _found_rows(metrics: Json) -> list[Json]:
+    described = ("class", "looks", "against")
+    return [
+        row | {key: metrics["found_groups"][row["found_group"]][key] for key in described}
+        for row in _group_rows(metrics, "found_groups")
     ]

@@ -1,28 +1,34 @@
 """The results of `predict` as tables on stdout."""
 
+import textwrap
 from collections.abc import Iterator
+from math import ceil, floor
 
 from lightning_clip.embedding.encoded import Run
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report import wording
 from lightning_clip.report.formatting import Screen, counted, percent, points, signed_span, span
+from lightning_clip.report.headline import Headline
 
 GROUP_COLUMNS = 5
+FOUND_COLUMNS = 4  # their cells hold intervals
 
 
 def print_results(run: Run, metrics: Json) -> None:
     screen = Screen()
     samples, model = metrics["samples"], run.config.model
-    if samples["scored"]:
+    headline = Headline.of(metrics) if samples["scored"] else None
+    if headline:
         images = counted(samples["scored"], f"{metrics['split']} image")
-        screen.say(f"Accuracy (%) of {model.name} on {images}, with 95% intervals", "bold")
+        models = ", ".join([*filter(lambda n: n not in run.methods, run.scores), model.name])
+        screen.say(f"Accuracy (%) of {models} on {images}, with 95% intervals", "bold")
         _methods(screen, metrics)
         _groups(screen, metrics)
+        _found(screen, metrics)
         _audit(screen, metrics)
         _prompts(screen, metrics)
         screen.say()
-        baseline = metrics["baseline"]
-        screen.say(wording.worst_group_sentence(baseline, metrics["methods"][baseline]))
+        _answers(screen, headline)
     else:
         images = counted(samples["read"], f"{metrics['split']} image")
         screen.say(f"Predictions of {model.name} for {images}", "bold")
@@ -30,63 +36,102 @@ def print_results(run: Run, metrics: Json) -> None:
         screen.say()
     for caveat in wording.caveats(metrics):
         screen.say(caveat)
+    if headline and (steps := list(headline.steps())):
+        screen.say("What next:", "bold")
+        for step in steps:
+            screen.say(f"  {step.text} {step.code}")
     contents = "contains some of" if run.config.report.images else "contains none of"
     screen.say(f"Results: {run.config.output_dir} (report.html {contents} your images)", wrap=False)
 
 
+def _answers(screen: Screen, headline: Headline) -> None:
+    for sentence in headline.sentences():
+        screen.say(sentence)
+    if headline.metrics.get("found_groups") == {}:
+        screen.say(wording.about_found(headline.metrics))
+
+
 def _methods(screen: Screen, metrics: Json) -> None:
-    methods, baseline = metrics["methods"], metrics["baseline"]
-    header = [["labels; pool", "  method"], ["worst", "group"], ["", "interval"], ["", "mean"]]
+    methods, model, worst = metrics["methods"], wording.subject(metrics), wording.leading(metrics)
+    title = textwrap.wrap(f"worst {worst.noun}", 11 if worst.is_found else 5)
+    header = [["labels; pool", "  method"], title, ["interval"], ["mean"]]
     if len(methods) > 1:
-        header.append(["worst group minus", f"{baseline}'s"])
+        header.append(
+            ["worst minus" if worst.is_found else f"worst {worst.noun} minus", f"{model}'s"]
+        )
     rows = []
-    for tier, names in wording.tiers(methods).items():
-        rows.append(["; ".join(filter(None, tier))])
+    for tier, names in wording.tiers(metrics).items():
+        rows.append([tier])
         for name in names:
-            row = [f"  {name}", *_summary(methods[name])]
-            if gain := methods[name]["versus"].get(baseline):
-                interval = f"({signed_span(gain['worst_group_interval'])})"
-                row.append(f"{points(gain['worst_group'])} {interval:>14}")
+            row = [f"  {name}", *_summary(methods[name], worst)]
+            if gain := methods[name]["versus"].get(model):
+                interval = f"({signed_span(worst.interval(gain))})"
+                row.append(f"{points(worst.value(gain))} {interval:>14}")
             rows.append(row)
     screen.table(header, rows)
 
 
-def _summary(result: Json) -> list[str]:
-    worst = percent(result["worst_group"])
-    return [worst, span(result["worst_group_interval"]), percent(result["mean"])]
+def _summary(result: Json, worst: wording.Worst) -> list[str]:
+    return [percent(worst.value(result)), span(worst.interval(result)), percent(result["mean"])]
 
 
 def _groups(screen: Screen, metrics: Json) -> None:
     methods, sizes = metrics["methods"], metrics["groups"]
-    shown = wording.lowest_groups(metrics, metrics["baseline"], GROUP_COLUMNS)
-    corner = "by group" if len(shown) == len(sizes) else f"lowest {len(shown)} of {len(sizes):,}"
-    header = [[corner]] + [
-        [*name.split("/", 1), f"n={sizes[name]['count']:,}{'*' * sizes[name]['small']}"]
-        for name in shown
-    ]
+    shown = wording.lowest_groups(metrics, wording.subject(metrics), GROUP_COLUMNS)
+    columns = wording.group_columns(metrics)
+    scope = "" if len(shown) == len(sizes) else f"lowest {len(shown)} of {len(sizes):,}"
+    header = [[f"by {columns[0]}", *(f"and {name}" for name in columns[1:]), scope]]
+    header += [[*name.split("/", len(columns) - 1), _size(sizes[name])] for name in shown]
     rows = [
         [name, *(percent(methods[name]["groups"][group]["accuracy"]) for group in shown)]
-        for names in wording.tiers(methods).values()
-        for name in names
+        for name in wording.in_order(metrics)
     ]
     screen.table(header, rows)
+
+
+def _size(group: Json) -> str:
+    return f"n={group['count']:,}{'*' * group['small']}"
+
+
+def _found(screen: Screen, metrics: Json) -> None:
+    if not (groups := metrics.get("found_groups")):
+        return
+    shown = wording.found_to_show(metrics, wording.subject_first(metrics), FOUND_COLUMNS)
+    scope = "" if len(shown) == len(groups) else f"{len(shown)} of {len(groups):,}"
+    header = [["found groups", scope]] + [
+        [group["class"], group["looks"], f"(not {group['against']})", _size(group)]
+        for group in map(groups.get, shown)
+    ]
+    cells = {
+        name: [metrics["methods"][name]["found_groups"][group] for group in shown]
+        for name in wording.in_order(metrics)
+    }
+    screen.table(header, [[name, *map(_found_cell, row)] for name, row in cells.items()])
+    is_marked = any(cell["clearly_worse"] for row in cells.values() for cell in row)
+    screen.say(
+        "! Clearly worse than the rest of its class. " * is_marked + wording.about_found(metrics)
+    )
+
+
+def _found_cell(cell: Json) -> str:
+    low, high = floor(100 * cell["interval"][0]), ceil(100 * cell["interval"][1])
+    return f"{'!' * cell['clearly_worse']}{percent(cell['accuracy'])} ({low}-{high})"
 
 
 def _audit(screen: Screen, metrics: Json) -> None:
     if metrics["audit"]:
         header = [["audit"], ["lowest group"], ["worst"], ["interval"]]
-        shown = [metrics["baseline"], *wording.challengers(metrics)[:1]]
-        rows = [row for entry in metrics["audit"] for row in _audit_rows(entry, shown)]
+        rows = [row for entry in metrics["audit"] for row in _audit_rows(metrics, entry)]
         screen.table(header, rows, words=2)
         screen.say("* A small group. (or N more): others may be as low.")
 
 
-def _audit_rows(entry: Json, methods: list[str]) -> Iterator[list[str]]:
-    yield [" x ".join(entry["columns"])]
+def _audit_rows(metrics: Json, entry: Json) -> Iterator[list[str]]:
+    yield [wording.audit_title(metrics, entry)]
     if not entry["methods"]:
         yield ["", f"left out: {entry['group_count']:,} groups"]
         return
-    for name in methods:
+    for name in [wording.subject(metrics), *wording.challengers(metrics)[:1]]:
         result = entry["methods"][name]
         group, others = result["worst_group_name"], len(result["worst_group_contenders"]) - 1
         group += "*" * entry["groups"][group]["small"]
@@ -96,14 +141,15 @@ def _audit_rows(entry: Json, methods: list[str]) -> Iterator[list[str]]:
 
 
 def _prompts(screen: Screen, metrics: Json) -> None:
-    figures = [["worst group"], ["interval"], ["mean"]]
+    worst, titles = wording.known(metrics), wording.questions(metrics)
+    figures = [[f"worst {worst.noun}"], ["interval"], ["mean"]]
     if found := metrics["fine_grained"]:
-        rows = [[wording.FINE_GRAINED[name], *_summary(result)] for name, result in found.items()]
+        rows = [[titles[name], *_summary(result, worst)] for name, result in found.items()]
         screen.table([["zero-shot prediction of"], *figures], rows)
     if found := metrics["prompt_sets"]:
-        rows = [[name, *_summary(result)] for name, result in found["sets"].items()]
+        rows = [[name, *_summary(result, worst)] for name, result in found["sets"].items()]
         screen.table([["prompt set"], *figures], rows)
-        screen.say(wording.spread_sentence(found))
+        screen.say(wording.spread_sentence(metrics))
 
 
 def _predicted(screen: Screen, metrics: Json) -> None:

@@ -1,49 +1,176 @@
 """What the terminal and the page both show: which methods and groups, and in what words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from lightning_clip.metrics.schema import SMALL, Json, labels_used, pool_used
+from lightning_clip.metrics.schema import SMALL, Json, pool_used
 from lightning_clip.report.formatting import counted, percent, signed_span
 from lightning_clip.utils.errors import some
 
 FEW_GROUPS = 12
+KINDS = ("class", "attribute")  # of labels
 
 FINE_GRAINED = {
     "subclass_top1": "subclass, top-1",
     "subclass_top5": "subclass, top-5",
     "subclass_binarized": "class, from the subclass",
-    "attribute": "attribute",
+    "attribute": "{attribute}",
     "subattribute_top1": "subattribute, top-1",
     "subattribute_top5": "subattribute, top-5",
-    "subattribute_binarized": "attribute, from the subattribute",
+    "subattribute_binarized": "{attribute}, from the subattribute",
 }
 
 
-def tiers(methods: dict[str, Json]) -> dict[tuple[str, str], list[str]]:
-    """Method names by the labels and the pool that they use, the least demanding first."""
+@dataclass(frozen=True)
+class Worst:
+    """One of a method's lowest accuracies in metrics.json, and what to call it."""
+
+    key: str
+    noun: str
+
+    @property
+    def is_found(self) -> bool:
+        return self.key == "worst_found_group"
+
+    def value(self, result: Json) -> float:
+        return result[self.key]
+
+    def interval(self, result: Json) -> list[float]:
+        return result[f"{self.key}_interval"]
+
+    def name(self, result: Json) -> str:
+        return result[f"{self.key}_name"]
+
+    def contenders(self, result: Json) -> list[str]:
+        return result[f"{self.key}_contenders"]
+
+
+def noun_for(worst_over: str) -> str:
+    """What the key `worst_group` is the worst of."""
+    return "class" if worst_over == "classes" else "group"
+
+
+def plural(noun: str) -> str:
+    return f"{noun}es" if noun == "class" else f"{noun}s"
+
+
+def headings_for(noun: str) -> dict[str, str]:
+    """Keys keep their names. A table that people read says what they are figures of."""
+    keys = ("group", "worst_group", "worst_group_low", "worst_group_high")
+    headings = {key: key.replace("group", noun) for key in keys}
+    return headings | {"mean_of_groups": f"mean_of_{plural(noun)}"}
+
+
+def known(metrics: Json) -> Worst:
+    """Over the groups that the data gives, which may be no more than the classes."""
+    return Worst("worst_group", noun_for(metrics["worst_over"]))
+
+
+def leading(metrics: Json) -> Worst:
+    """What methods are judged by: known groups, or else found ones, or else the classes."""
+    if metrics["worst_over"] != "classes" or not metrics.get("found_groups"):
+        return known(metrics)
+    lowest = {result["worst_found_group_name"] for result in metrics["methods"].values()}
+    if lowest.isdisjoint(metrics["found_groups"]):
+        return known(metrics)  # each method's lowest is a class that was not split
+    is_mixed = not lowest.issubset(metrics["found_groups"])
+    return Worst("worst_found_group", "found group or class" if is_mixed else "found group")
+
+
+def subject(metrics: Json) -> str:
+    """Whose failures to show. A user who brings a model's predictions wants to hear of that."""
+    columns = (name for name, method in metrics["methods"].items() if method["is_column"])
+    return next(columns, metrics["baseline"])
+
+
+def own_name(metrics: Json, column: str) -> str:
+    """The user's name for our `label` or `attribute`. Any other column is already theirs."""
+    label, attributes = metrics["columns"]["label"], metrics["columns"]["attribute"]
+    names = {"label": "class" if label == "label" else label, "attribute": ", ".join(attributes)}
+    return names.get(column) or column
+
+
+def group_columns(metrics: Json) -> list[str]:
+    """The columns whose values make up the known groups."""
+    roles = {"groups": ["label", "attribute"], "attributes": ["attribute"], "classes": ["label"]}
+    return [own_name(metrics, role) for role in roles[metrics["worst_over"]]]
+
+
+def audit_title(metrics: Json, entry: Json) -> str:
+    return " x ".join(own_name(metrics, column) for column in entry["columns"])
+
+
+def questions(metrics: Json) -> dict[str, str]:
+    """A title for each key of `fine_grained`."""
+    attribute = own_name(metrics, "attribute")
+    return {key: title.format(attribute=attribute) for key, title in FINE_GRAINED.items()}
+
+
+def tiers(metrics: Json) -> dict[str, list[str]]:
+    """Method names by the labels and the pool that they were given, the least demanding first."""
+    methods = metrics["methods"]
 
     def demand(name: str) -> tuple[int, ...]:
-        needs = [kind in methods[name]["uses"] for kind in ("test attribute", "attribute", "class")]
-        return (*needs, len(methods[name]["pool"]["splits"]))
+        method = methods[name]
+        given = [method["pool"][f"{kind}_labels"] > 0 for kind in reversed(KINDS)]
+        is_told = "test attribute" in method["uses"]
+        return not method["is_column"], is_told, *given, len(method["pool"]["splits"])
 
-    found: dict[tuple[str, str], list[str]] = {}
+    found: dict[str, list[str]] = {}
     for name in sorted(methods, key=demand):
-        found.setdefault((labels_used(methods[name]), pool_used(methods[name])), []).append(name)
+        found.setdefault(_tier(metrics, methods[name]), []).append(name)
     return found
 
 
+def in_order(metrics: Json) -> list[str]:
+    return [name for names in tiers(metrics).values() for name in names]
+
+
+def subject_first(metrics: Json) -> list[str]:
+    first = subject(metrics)
+    return sorted(in_order(metrics), key=lambda name: name != first)
+
+
 def challengers(metrics: Json) -> list[str]:
-    """All methods but the baseline, the highest worst group first; ties go by the mean of groups.
+    """All methods but the subject, the best first; ties go by the mean of groups.
 
     One that must be told each new image's attribute is hardly a fix, so it comes last.
     """
-    methods = metrics["methods"]
+    methods, worst = metrics["methods"], leading(metrics)
 
     def rank(name: str) -> tuple[bool, float, float]:
         method = methods[name]
-        return "test attribute" in method["uses"], -method["worst_group"], -method["mean_of_groups"]
+        return "test attribute" in method["uses"], -worst.value(method), -method["mean_of_groups"]
 
-    return sorted((name for name in methods if name != metrics["baseline"]), key=rank)
+    return sorted(subject_first(metrics)[1:], key=rank)
+
+
+def found_to_show(metrics: Json, methods: Sequence[str], limit: int) -> list[str]:
+    """The found groups that say most about these methods, the first method's lowest first."""
+    results = [metrics["methods"][name] for name in methods]
+
+    def rank(group: str) -> tuple[bool, bool, bool, float]:
+        cells = [result["found_groups"][group] for result in results]
+        is_worst = [result["worst_found_group_name"] == group for result in results]
+        is_worse = any(cell["clearly_worse"] for cell in cells)
+        lowest = min(cell["accuracy"] for cell in cells)
+        return not is_worst[0], not any(is_worst), not is_worse, lowest
+
+    filled = [name for name, size in metrics["found_groups"].items() if size["count"]]
+    chosen = sorted(filled, key=rank)[:limit]
+    return sorted(chosen, key=lambda group: results[0]["found_groups"][group]["accuracy"])
+
+
+def about_found(metrics: Json) -> str:
+    if not metrics["found_groups"]:
+        return (
+            f"A search of {metrics['found_on']} found no group within the classes. One may still "
+            "exist, if it is too rare or looks too much like the rest."
+        )
+    return (
+        f"Found groups were chosen on {metrics['found_on']}. A name describes how images look to "
+        "CLIP, and is no fact about a person."
+    )
 
 
 def lowest_groups(breakdown: Json, method: str, limit: int) -> list[str]:
@@ -56,45 +183,66 @@ def lowest_groups(breakdown: Json, method: str, limit: int) -> list[str]:
 
 
 def most_predicted(metrics: Json, limit: int) -> list[int]:
-    """The indices of the classes that the baseline predicts most often."""
-    counts = metrics["methods"][metrics["baseline"]]["predicted"]
+    """The indices of the classes that the subject predicts most often."""
+    counts = metrics["methods"][subject(metrics)]["predicted"]
     return sorted(range(len(counts)), key=lambda label: -counts[label])[:limit]
 
 
-def needs(method: Json) -> str:
+def needs(metrics: Json, method: Json) -> str:
     """The labels and the pool, in full words."""
-    if method.get("is_column"):
-        return "Predictions from your table"
-    kinds = [kind for kind in ("class", "attribute") if kind in method["uses"]]
-    pool = " and ".join(method["pool"]["splits"])
+    if method["is_column"]:
+        return "A column of your table: what its model learnt from is unknown"
+    kinds, pool = _given(metrics, method), " and ".join(method["pool"]["splits"])
     if kinds:
-        text = f"{' and '.join(kinds)} labels" + (f" of {pool}" if pool else "")
+        text = f"Labels for {' and '.join(kinds)}" + (f" in {pool}" if pool else "")
     else:
-        text = f"unlabelled images of {pool}" if pool else "no labels"
-    told = ", and each test image's attribute" if "test attribute" in method["uses"] else ""
-    return text.capitalize() + told
+        text = f"Unlabelled images of {pool}" if pool else "No labels"
+    told = f", and each test image's {own_name(metrics, 'attribute')}"
+    return text + told * ("test attribute" in method["uses"])
 
 
-def labels_given(method: Json) -> str:
-    counts = {kind: method["pool"][f"{kind}_labels"] for kind in ("class", "attribute")}
-    parts = [f"the {kind} of {counted(n, 'image')}" for kind, n in counts.items() if n]
-    if counts["class"] == counts["attribute"] > 0:
-        parts = [f"the class and attribute of {counted(counts['class'], 'image')}"]
-    return " and ".join(parts)
+def needs_no_labels(method: Json) -> bool:
+    is_given = any(method["pool"][f"{kind}_labels"] for kind in KINDS)
+    return not (is_given or method["is_column"] or "test attribute" in method["uses"])
 
 
-def worst_group_sentence(name: str, result: Json) -> str:
-    contenders = result["worst_group_contenders"]
+def labels_given(metrics: Json, method: Json) -> str:
+    counts = _given(metrics, method)
+    if len(set(counts.values())) == 1:
+        return f"the {' and '.join(counts)} of {counted(max(counts.values()), 'image')}"
+    return " and ".join(f"the {kind} of {counted(n, 'image')}" for kind, n in counts.items())
+
+
+def _given(metrics: Json, method: Json) -> dict[str, int]:
+    """How many labels of each kind it had. It may accept a kind that the data lacks."""
+    counts = {kind: method["pool"][f"{kind}_labels"] for kind in KINDS}
+    return {own_name(metrics, kind): count for kind, count in counts.items() if count}
+
+
+def _tier(metrics: Json, method: Json) -> str:
+    if method["is_column"]:
+        return "unknown (your column)"
+    told = [f"test {own_name(metrics, 'attribute')}"] * ("test attribute" in method["uses"])
+    labels = ", ".join(filter(None, ["+".join(_given(metrics, method)), *told])) or "none"
+    return "; ".join(filter(None, [labels, pool_used(method)]))
+
+
+def worst_sentence(noun: str, name: str, contenders: list[str], stands_out: bool = False) -> str:
+    """`stands_out` says that the first contender is clearly low, whether or not it is lowest."""
     if len(contenders) == 1:
-        return f"The worst group of {name} is {contenders[0]!r}."
-    return f"No group is distinguishably worst for {name}: it may be any of {some(contenders, 3)}."
+        return f"The worst {noun} of {name} is {contenders[0]!r}."
+    if stands_out:
+        others = some(contenders[1:], 2)
+        return f"The worst {noun} of {name} is {contenders[0]!r}, but {others} may be as low."
+    return f"No {noun} is distinguishably worst for {name}: it may be any of {some(contenders, 3)}."
 
 
-def spread_sentence(prompt_sets: Json) -> str:
+def spread_sentence(metrics: Json) -> str:
+    prompt_sets = metrics["prompt_sets"]
     spread = prompt_sets["spread"]
     return (
-        f"The wording moves the worst group by {percent(spread['worst_group'])} points "
-        f"({signed_span(spread['worst_group_interval'])}), "
+        f"The wording moves the worst {known(metrics).noun} by {percent(spread['worst_group'])} "
+        f"points ({signed_span(spread['worst_group_interval'])}), "
         f"from {prompt_sets['lowest']!r} to {prompt_sets['highest']!r}."
     )
 
@@ -102,6 +250,7 @@ def spread_sentence(prompt_sets: Json) -> str:
 def caveats(metrics: Json) -> Iterator[str]:
     """What the figures leave out, and where they are weak."""
     samples, groups = metrics["samples"], metrics["groups"]
+    attribute, kind = own_name(metrics, "attribute"), plural(known(metrics).noun)
     if samples["skipped"]:
         yield f"Skipped {counted(samples['skipped'], 'unreadable image')}."
     if samples["left_out"] > samples["skipped"]:
@@ -116,21 +265,22 @@ def caveats(metrics: Json) -> Iterator[str]:
     if samples["unlabelled"]:
         yield f"Predicted, but not scored: {counted(samples['unlabelled'], 'image')} with no label."
     if samples["blank_attribute"] and metrics["worst_over"] == "classes":
-        yield "No scored image has an attribute, so the groups are the classes."
+        yield f"Every scored image has a blank {attribute}, so only the classes are known."
     if apart := sum(size["count"] for size in groups.values() if not size["ranked"]):
-        yield f"In the mean, but not ranked for worst: {counted(apart, 'image')} with no attribute."
+        images = counted(apart, "image")
+        yield f"In the mean, but not ranked for worst: {images} with no {attribute}."
     if empty := [name for name, size in groups.items() if not size["count"]]:
         yield f"No images in {some(empty, 3)}."
     if small := sum(size["small"] for size in groups.values()):
         noun = "images" if samples["units"] == samples["read"] else "units"
         yield (
-            f"* Under {SMALL} {noun}: {small:,} of {len(groups):,} groups. The lowest of small "
-            "groups is low partly by chance, so go by the intervals."
+            f"* Under {SMALL} {noun}: {small:,} of {len(groups):,} {kind}. The lowest of small "
+            f"{kind} is low partly by chance, so go by the intervals."
         )
     for name, result in metrics["fine_grained"].items():
         if name.endswith("_top1") and result["unlisted"]:
-            kind = name.removesuffix("_top1")
+            finer = name.removesuffix("_top1")
             yield (
-                f"Counted as wrong in {kind} accuracy: {counted(result['unlisted'], 'image')} "
-                f"whose {kind} the task does not list."
+                f"Counted as wrong in {finer} accuracy: {counted(result['unlisted'], 'image')} "
+                f"whose {finer} the task does not list."
             )

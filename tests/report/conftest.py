@@ -1,3 +1,5 @@
+import io
+import sys
 import zlib
 from dataclasses import dataclass
 
@@ -12,6 +14,8 @@ from lightning_clip.config.run import Config
 from lightning_clip.config.task import Task
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.methods.base import Method, Prompts
+from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.report.terminal import print_results
 
 WIDTH = 16
 
@@ -91,3 +95,18 @@ def make_run(tmp_path):
         return Run(config, data, methods, found)
 
     return make
+
+
+@pytest.fixture
+def printed(monkeypatch):
+    """What the terminal shows of a run, on 80 columns."""
+
+    def printed(run, metrics=None, encoding="utf-8"):
+        stream = io.TextIOWrapper(io.BytesIO(), encoding=encoding, write_through=True)
+        monkeypatch.setenv("COLUMNS", "80")
+        monkeypatch.delenv("FORCE_COLOR", raising=False)
+        monkeypatch.setattr(sys, "stdout", stream)
+        print_results(run, metrics or evaluate(run))
+        return stream.buffer.getvalue().decode(encoding)
+
+    return printed

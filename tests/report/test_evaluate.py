@@ -171,7 +171,8 @@ def test_fine_grained_accuracies_match_a_recount(make_run):
         table.loc[100:102, "subclass"] = ["", "wolf", "wolf"]
         return table
 
-    run = make_run(edit=edit, task={"subclasses": species, "subattributes": places})
+    words = {"subclasses": species, "subattributes": places, "attribute_prompts": ["{attribute}"]}
+    run = make_run(edit=edit, task=words)
     found, table, prompts = evaluate(run)["fine_grained"], answers(run), run.data.prompts
     images = run.data.embeddings[40:]
     scores = (images @ prompts.subclasses.embeddings.T).numpy()

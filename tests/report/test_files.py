@@ -1,6 +1,4 @@
-import io
 import json
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +11,6 @@ from lightning_clip.embedding.encoded import Captions
 from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.report import results as predictions
 from lightning_clip.report.results import write_results
-from lightning_clip.report.terminal import print_results
 
 SHAPES = {
     "plain": {},
@@ -29,34 +26,25 @@ SHAPES = {
 }
 
 
-def printed(run, monkeypatch, encoding="utf-8"):
-    stream = io.TextIOWrapper(io.BytesIO(), encoding=encoding, write_through=True)
-    monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.delenv("FORCE_COLOR", raising=False)
-    monkeypatch.setattr(sys, "stdout", stream)
-    print_results(run, evaluate(run))
-    return stream.buffer.getvalue().decode(encoding)
-
-
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_shape_of_task_is_written_and_printed(make_run, monkeypatch, tmp_path, shape):
+def test_every_shape_of_task_is_written_and_printed(make_run, printed, tmp_path, shape):
     run = make_run(**SHAPES[shape])
     metrics = evaluate(run)
     write_results(run, metrics, tmp_path)
     assert json.loads((tmp_path / "metrics.json").read_text()) == metrics
     assert len(pd.read_parquet(tmp_path / "predictions.parquet")) == metrics["samples"]["read"]
     assert "fixer" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    *lines, last = printed(run, monkeypatch).splitlines()
+    *lines, last = printed(run).splitlines()
     assert max(map(len, lines)) <= 80
     assert len(lines) < 70
     assert last == f"Results: {run.config.output_dir} (report.html contains some of your images)"
 
 
-def test_long_group_names_do_not_fold_the_methods_names(make_run, monkeypatch):
+def test_long_group_names_do_not_fold_the_methods_names(make_run, printed):
     run = make_run(**SHAPES["62 classes"])
     for named in (run.methods, run.scores):
         named["blip_clip_caption"] = named.pop("fixer")
-    assert "\nblip_clip_caption " in printed(run, monkeypatch)
+    assert "\nblip_clip_caption " in printed(run)
 
 
 def test_predictions_recount_to_the_metrics(make_run, monkeypatch, tmp_path):
@@ -79,9 +67,9 @@ def test_predictions_recount_to_the_metrics(make_run, monkeypatch, tmp_path):
         assert found == pytest.approx(dict(right.mean()))
 
 
-def test_the_table_groups_methods_by_labels_and_pool(make_run, monkeypatch):
+def test_the_table_groups_methods_by_labels_and_pool(make_run, printed):
     run = make_run(report={"images": False})
-    text, result = printed(run, monkeypatch), evaluate(run)["methods"]["fixer"]
+    text, result = printed(run), evaluate(run)["methods"]["fixer"]
     lines = [line.split() for line in text.splitlines()]
     start = lines.index(["none"])
     assert [line[0] for line in lines[start + 1 : start + 4]] == [
@@ -94,14 +82,14 @@ def test_the_table_groups_methods_by_labels_and_pool(make_run, monkeypatch):
     assert text.endswith("contains none of your images)\n")
 
 
-def test_the_table_admits_noise(make_run, monkeypatch):
-    text = printed(make_run(**SHAPES["62 classes"]), monkeypatch)
+def test_the_table_admits_noise(make_run, printed):
+    text = printed(make_run(**SHAPES["62 classes"]))
     assert "No group is distinguishably worst" in text
     assert "* Under 50 images" in text
 
 
-def test_names_stay_text_on_any_console(make_run, monkeypatch):
+def test_names_stay_text_on_any_console(make_run, printed):
     run = make_run(classes=["[/red]:cat:", "猫\x1b[2J"], attributes=["é", "[bold]"])
-    text = printed(run, monkeypatch, "cp1252")
+    text = printed(run, encoding="cp1252")
     assert all(part in text for part in ("[/red]:cat:", "\\u732b\\x1b[2J", "é", "[bold]"))
     assert "\x1b" not in text

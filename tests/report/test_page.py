@@ -42,18 +42,19 @@ def captioned(run, text):
 def test_the_first_screen_answers_three_questions(make_run):
     run = make_run()
     methods = evaluate(run)["methods"]
-    worst, fix, cost = answers(run)
+    worst, fix, steps = answers(run)
     assert f"cat/outdoors {100 * methods['zero_shot']['worst_group']:.1f}%" in worst
-    assert f"fixer {100 * methods['fixer']['worst_group']:.1f}%" in fix
-    assert "40 labelled images" in cost
-    assert f"{100 * (methods['fixer']['mean'] - methods['zero_shot']['mean']):+.1f}" in cost
+    assert f"fixer does {100 * methods['fixer']['worst_group']:.1f}%" in fix
+    assert "the class and attribute of 40 images" in fix
+    assert f"{100 * (methods['fixer']['mean'] - methods['zero_shot']['mean']):+.1f}" in fix
+    assert "classifiers/fixer" in steps
 
 
 def test_noise_is_not_called_a_finding(make_run):
     run = make_run()
     run.scores["zero_shot"] = run.scores["fixer"]
     worst, fix, _ = answers(run)
-    assert "None is distinguishably worst" in worst
+    assert "No group stands out" in worst
     assert "None clearly does" in fix
     del run.scores["fixer"], run.methods["fixer"]
     assert "Only zero_shot was run" in answers(run)[1]

@@ -122,7 +122,7 @@ def test_an_offline_run_reads_back(make_run, monkeypatch, server, capfd):
         assert private not in str([start, log["config"]])
     files = next(run.config.output_dir.glob("wandb/offline-run-*/files"))
     assert [path.name for path in files.iterdir()] == ["media"]
-    assert b"Which group is worst?" in (files / history["report.path"]).read_bytes()
+    assert b"Does a method fix it?" in (files / history["report.path"]).read_bytes()
 
 
 @pytest.mark.parametrize("images", [False, True])

@@ -6,16 +6,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import pandas as pd
 import yaml
 
 from lightning_clip.config.load import merge
 from lightning_clip.config.run import SPEED_OPTIONS, Config
-from lightning_clip.data.locations import is_shard, is_url
+from lightning_clip.data.locations import last_part
 from lightning_clip.methods.registry import CATALOG, method_title
 from lightning_clip.metrics.schema import labels_used, pool_used
 from lightning_clip.utils.console import log
@@ -211,10 +210,10 @@ def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> I
     bins = {
         name: edges for name, edges in config["task"]["bins"].items() if name not in only_audited
     }
-    dataset = _last_part(data["root"] or data["dataset"] or data["metadata"])
-    model = _last_part(config["model"]["name"])
+    dataset = last_part(data["root"] or data["dataset"] or data["metadata"])
+    model = last_part(config["model"]["name"])
     if ":" not in config["model"]["name"]:
-        model += f" ({_last_part(config['model']['pretrained'])})"
+        model += f" ({last_part(config['model']['pretrained'])})"
     release = metrics.get("release", "0.1.0")  # which did not name itself
     for name, method in metrics["methods"].items():
         settings = config["settings"].get(name, {}) | {"release": release}
@@ -239,10 +238,3 @@ def _results(folder: Path, metrics: dict[str, Any], config: dict[str, Any]) -> I
             worst_over=metrics.get("worst_over", "groups"),
             figures={figure: method[figure] for figure in FIGURES},
         )
-
-
-def _last_part(location: str) -> str:
-    """A table is made to be shared: no folders, logins or tokens."""
-    parts = PurePath(urlsplit(location).path if is_url(location) else location).parts
-    names = [part for part in parts if not (is_shard(part) or re.fullmatch(r"\*+|\{.*\}", part))]
-    return names[-1] if names else "data"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from lightning_clip.report.formatting import latex, markdown, percent
+from lightning_clip.report.wording import noun_for
 
 LEADING = ("Method", "Labels")
 FIGURES = {"worst_group": "Worst", "mean": "Mean", "gap": "Gap"}
@@ -100,8 +101,9 @@ def _column(rows: pd.DataFrame, figure: str) -> dict[str, Cell]:
 
 
 def _notes(results: pd.DataFrame) -> list[str]:
+    worst = " or ".join(sorted(set(map(noun_for, results["worst_over"])), reverse=True))
     notes = [
-        "Accuracy in percent: the worst group, the mean over images, and the gap between them.",
+        f"Accuracy in percent: the worst {worst}, the mean over images, and the gap between them.",
         "Bold is a model's best figure on a dataset, whatever labels the method uses.",
     ]
     ungrouped = results.loc[results["worst_over"] != "groups", ["dataset", "worst_over"]]

@@ -19,6 +19,7 @@ from lightning_clip.report import tracking
 from lightning_clip.report.canvas import BLUE, GREY, RED, Numbers, new_figure, save_figure, short
 from lightning_clip.report.folder import check_output, saving
 from lightning_clip.report.formatting import Screen, counted, percent
+from lightning_clip.report.wording import headings_for
 from lightning_clip.studies.sweep.grid import Sweep, grid_points, sweep
 from lightning_clip.utils.ownership import in_folder
 from lightning_clip.utils.save import save_json, save_parquet
@@ -86,6 +87,7 @@ def write_sweep(sweep: Sweep, folder: Path) -> None:
         "combinations": len(sweep.settings),
         "chosen_on": sweep.chosen_on,
         "images": sweep.sizes,
+        "worst_of": sweep.nouns,
         "folds": sweep.folds if sweep.results["held_out"].any() else None,
         "chosen": {"settings": as_json(sweep.settings[best])} | summaries(sweep, best),
         "curves": {name: curve(sweep, name) for name in sweep.swept},
@@ -114,7 +116,7 @@ def draw_curves(numbers: Numbers) -> Figure:
     figure = new_figure(0.6 + 1.8 * rows, width=(3.6, 5, 6.5)[columns - 1])
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
     for axes, (name, points) in zip(grid.flat, curves.items(), strict=False):
-        _panel(axes, name, points, list(numbers["images"]))
+        _panel(axes, name, points, numbers["worst_of"])
     for axes in grid.flat[len(curves) :]:
         axes.remove()
     for axes in grid[:, 0]:
@@ -126,15 +128,16 @@ def draw_curves(numbers: Numbers) -> Figure:
     return figure
 
 
-def _panel(axes: Axes, name: str, points: list[Numbers], splits: list[str]) -> None:
+def _panel(axes: Axes, name: str, points: list[Numbers], nouns: dict[str, str]) -> None:
     """Values are spaced evenly, as grids tend to be geometric and to hold 0."""
     numeric = all(isinstance(point["value"], int | float) for point in points)
-    for order, (split, colour) in enumerate(zip(splits, (BLUE, RED), strict=False)):
+    for order, (split, colour) in enumerate(zip(nouns, (BLUE, RED), strict=False)):
         shift = 0 if numeric else 0.16 * order - 0.08  # unjoined points stand side by side
         places = [place + shift for place in range(len(points))]
         for summary, dashes, face in zip(SHOWN, ("-", ":"), (colour, "white"), strict=True):
             accuracy = [100 * point[split][summary] for point in points]
-            label, line = f"{split} {summary.replace('_', ' ')}", dashes if numeric else ""
+            label = f"{split} {summary.replace('_group', f' {nouns[split]}')}"
+            line = dashes if numeric else ""
             axes.plot(places, accuracy, f"o{line}", ms=3.5, lw=1.1, c=colour, mfc=face, label=label)
     chosen = next(place for place, point in enumerate(points) if point["chosen"])
     axes.axvspan(chosen - 0.3, chosen + 0.3, color=GREY, alpha=0.3, lw=0, label="chosen")
@@ -149,7 +152,8 @@ def print_sweep(sweep: Sweep, folder: Path) -> None:
     _table(screen, sweep)
     screen.say()
     reported = ", and test is only reported" if "test" in sweep.sizes else ""
-    screen.say(f"Chosen by the worst group of {sweep.sizes[choice]:,} {choice} images{reported}.")
+    images = f"{sweep.sizes[choice]:,} {choice} images"
+    screen.say(f"Chosen by the worst {sweep.nouns[choice]} of {images}{reported}.")
     if sweep.results["held_out"].any():
         screen.say(
             f"Where pool holds {choice}, its figures come from {sweep.folds} held-out folds."
@@ -191,12 +195,17 @@ def _flags(sweep: Sweep) -> str:
 def log_sweep(sweep: Sweep, config: Config, folder: Path) -> None:
     """A W&B run takes far longer than a combination, so only the best get one of their own."""
     group = f"{config.wandb.name or config.output_dir.name}-sweep"
+    headings = {
+        f"{split}_{key}": f"{split}_{heading}"
+        for split, noun in sweep.nouns.items()
+        for key, heading in headings_for(noun).items()
+    }
     whole = tracking.Entry(
         "sweep",
         name=group,
         group=group,
         figures=_flat(sweep, sweep.ranking[0]),
-        tables={"sweep": sweep_table(sweep)},
+        tables={"sweep": sweep_table(sweep).rename(columns=headings)},
         plots={"curves": folder / "curves.png"},
         artifacts={"sweep": [folder / "sweep.json", folder / "sweep.parquet"]},
     )

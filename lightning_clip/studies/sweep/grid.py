@@ -22,6 +22,7 @@ from lightning_clip.methods.parts.rows import stratified_folds
 from lightning_clip.methods.registry import checked_settings
 from lightning_clip.methods.running import fit_method, score_method
 from lightning_clip.metrics.breakdown import Groups
+from lightning_clip.report.wording import noun_for
 from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.errors import UserError
 
@@ -40,6 +41,7 @@ class Sweep:
     groups: dict[str, pd.DataFrame]  # for each split, a row for each: the accuracy of each group
     sizes: dict[str, int]  # labelled images in each split, the one that chooses first
     folds: int
+    nouns: dict[str, str]  # for each split, what its `worst_group` is the worst of
 
     @property
     def chosen_on(self) -> str:
@@ -95,15 +97,16 @@ def sweep(
     correct = _correct(data, methods, splits, folds)
     held_out = [choice in method.pool for method in methods]
     tables = {split: _accuracies(data, split, correct[split]) for split in splits}
-    summaries = [summary.add_prefix(f"{split}_") for split, (summary, _) in tables.items()]
+    summaries = [summary.add_prefix(f"{split}_") for split, (summary, *_) in tables.items()]
     return Sweep(
         method=name,
         swept=swept,
         settings=[method.settings() for method in methods],
         results=pd.concat([pd.DataFrame({"held_out": held_out}), *summaries], axis=1),
-        groups={split: groups for split, (_, groups) in tables.items()},
+        groups={split: groups for split, (_, groups, _) in tables.items()},
         sizes={split: int(labelled[split]) for split in splits},
         folds=folds,
+        nouns={split: noun for split, (*_, noun) in tables.items()},
     )
 
 
@@ -175,13 +178,14 @@ def _apart(table: pd.DataFrame, rows: Tensor, scored: Tensor) -> Tensor:
 
 def _accuracies(
     data: Encoded, split: str, correct: np.ndarray
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The summaries, and the accuracy of each group, for each row of `correct`."""
+) -> tuple[pd.DataFrame, pd.DataFrame, str]:
+    """For each row of `correct`, the summaries and each group's accuracy; and what groups are."""
     rows = data.rows([split])
     labels, attributes = data.column("label", rows), data.column("attribute", rows)
     groups = Groups(labels.numpy(), attributes.numpy(), data.task, data.train_counts)
     correct = correct[:, groups.scored]
-    return pd.DataFrame(map(groups.summary, correct)), pd.DataFrame(map(groups.accuracies, correct))
+    summaries, accuracies = map(groups.summary, correct), map(groups.accuracies, correct)
+    return pd.DataFrame(summaries), pd.DataFrame(accuracies), noun_for(groups.layout.over)
 
 
 def _family_scores(

@@ -1,0 +1,130 @@
+"""What a reader asks first: where does the model fail, does anything fix it, and what next."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from lightning_clip.metrics.schema import Json
+from lightning_clip.report import wording
+from lightning_clip.report.formatting import counted, percent
+from lightning_clip.report.wording import Worst
+
+LEFT_BEHIND = 0.05
+"""A method whose own worst group is clearly this far below its mean has fixed only a part."""
+
+
+class Step(NamedTuple):
+    text: str
+    code: str = ""  # what to type
+
+
+@dataclass(frozen=True)
+class Headline:
+    metrics: Json
+    model: str  # the method or column that the answers are about
+    worst: Worst
+    rivals: list[str]  # all others, the best first
+
+    @classmethod
+    def of(cls, metrics: Json) -> Self:
+        model, worst = wording.subject(metrics), wording.leading(metrics)
+        return cls(metrics, model, worst, wording.challengers(metrics))
+
+    @property
+    def result(self) -> Json:
+        return self.metrics["methods"][self.model]
+
+    @property
+    def contenders(self) -> list[str]:
+        return self.worst.contenders(self.result)
+
+    @property
+    def stands_out(self) -> bool:
+        """Whether the model's lowest is more than the low end of noise."""
+        is_alone = len(self.contenders) == 1
+        return is_alone or self.worst.interval(self.result)[1] < self.result["mean"]
+
+    @property
+    def noun(self) -> str:
+        """What the model's lowest is."""
+        return self.noun_of(self.model)
+
+    def noun_of(self, method: str) -> str:
+        lowest = self.worst.name(self.metrics["methods"][method])
+        is_found = self.worst.is_found and lowest in self.metrics["found_groups"]
+        return "found group" if is_found else wording.known(self.metrics).noun
+
+    @property
+    def best(self) -> str | None:
+        return self.rivals[0] if self.rivals else None
+
+    def gain(self, other: str) -> Json:
+        """The best rival minus another method."""
+        return self.metrics["methods"][self.best]["versus"][other]
+
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self.best) and self.worst.interval(self.gain(self.model))[0] > 0
+
+    @property
+    def is_fixed(self) -> bool:
+        """A better worst class is no evidence: a method can raise it by learning the cue."""
+        return self.is_ahead and self.noun != "class"
+
+    @property
+    def is_partial(self) -> bool:
+        best = self.metrics["methods"][self.best]
+        return self.worst.interval(best)[1] < best["mean"] - LEFT_BEHIND
+
+    @property
+    def level_with(self) -> list[str]:
+        return [name for name in self.rivals[1:] if self.worst.interval(self.gain(name))[0] <= 0]
+
+    @property
+    def best_free(self) -> str | None:
+        """The best that needs no labels, if it beats the model and is not the best of all."""
+        methods, value = self.metrics["methods"], self.worst.value
+        free = (name for name in self.rivals if wording.needs_no_labels(methods[name]))
+        name = next((name for name in free if value(methods[name]) > value(self.result)), None)
+        return None if name == self.best else name
+
+    def sentences(self) -> Iterator[str]:
+        """Where it fails, and whether a method fixes it."""
+        yield wording.worst_sentence(self.noun, self.model, self.contenders, self.stands_out)
+        if not self.best:
+            return
+        value = percent(self.worst.value(self.metrics["methods"][self.best]))
+        figure = f"worst {self.noun_of(self.best)} is at {value}%"
+        if self.is_fixed:
+            yield f"{self.best} fixes it{' in part' * self.is_partial}: its own {figure}."
+        elif self.is_ahead:
+            yield f"{self.best} does better: its {figure}. But a class can hide a group that fails."
+        else:
+            yield f"No method clearly has a better worst {self.worst.noun}."
+
+    def steps(self) -> Iterator[Step]:
+        """The most useful first."""
+        methods = self.metrics["methods"]
+        if not any(wording.labels_given(self.metrics, result) for result in methods.values()):
+            yield Step("Let a method learn from your labels:", "--methods '[zero_shot, balanced]'")
+        if self.is_fixed and self._has_classifier():
+            yield Step("Apply the fix with classify:", f"classifiers/{self.best}")
+        yield from self._labelling()
+        if self.result["mean"] < 1:
+            flag = f" --diagnose.method {self.model}" * (self.model != "zero_shot")
+            yield Step("See why it fails: run the same config with", f"diagnose{flag}")
+
+    def _has_classifier(self) -> bool:
+        best = self.metrics["methods"][self.best]
+        failed = self.best in self.metrics.get("failures", {})
+        return not (failed or best["is_column"] or "test attribute" in best["uses"])
+
+    def _labelling(self) -> Iterator[Step]:
+        tables = self.metrics.get("labelling") or {}
+        if table := tables.get("suggested"):
+            images = counted(table["count"], "image")
+            yield Step(f"Label the {images} that would teach the most:", table["file"])
+        if table := tables.get("suspect"):
+            yield Step(
+                f"Check {counted(table['count'], 'label')} that may be wrong:", table["file"]
+            )

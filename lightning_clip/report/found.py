@@ -6,6 +6,7 @@ from markupsafe import Markup
 
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.finding.found import Found
+from lightning_clip.finding.naming import UNNAMED
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report import gallery, wording
 from lightning_clip.report.templating import template
@@ -30,7 +31,12 @@ def section(
     rest = [name for name in names if name not in first]
     pictures = _pictures(data, found, [*first, *rest][:PICTURED]) if found else {}
     text = template("report/found.html").render(
-        metrics=metrics, order=methods, first=first, rest=rest, pictures=pictures
+        metrics=metrics,
+        order=methods,
+        first=first,
+        rest=rest,
+        pictures=pictures,
+        unnamed=UNNAMED[0],
     )
     return Markup(text)
 

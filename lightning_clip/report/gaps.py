@@ -6,7 +6,7 @@ import pandas as pd
 
 from lightning_clip.metrics.gaps import strength
 from lightning_clip.metrics.schema import Json
-from lightning_clip.report.formatting import Screen, percent, points
+from lightning_clip.report.formatting import percent, points
 from lightning_clip.report.wording import challengers
 
 TITLES = {
@@ -66,15 +66,6 @@ def _value(column: str, value: str) -> str:
 
 def short(column: str, value: str) -> str:
     return value.removeprefix(f"{column} ") if any(map(str.isdigit, value)) else value
-
-
-def print_gaps(screen: Screen, metrics: Json) -> None:
-    found = [text for name in chief_methods(metrics) if (text := sentence(metrics, name))]
-    if found:
-        screen.say()
-        screen.say(f"Largest gap by {' or '.join(metrics['gaps'])}", "bold")
-    for text in found:
-        screen.say(text)
 
 
 def section(metrics: Json) -> Json | None:

@@ -1,7 +1,9 @@
 """What a reader asks first: where does the model fail, does anything fix it, and what next."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import NamedTuple, Self
 
 from lightning_clip.metrics.schema import Json
@@ -11,11 +13,14 @@ from lightning_clip.report.wording import Worst
 
 LEFT_BEHIND = 0.05
 """A method whose own worst group is clearly this far below its mean has fixed only a part."""
+VAGUE = 0.3
+"""A gain whose interval is wider than this, and holds zero, was measured on too few images."""
 
 
 class Step(NamedTuple):
     text: str
-    code: str = ""  # what to type
+    code: str = ""  # what to type or open
+    page: str | None = None  # that shows its images, from the output folder
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,16 @@ class Headline:
         return self.is_ahead and self.noun != "class"
 
     @property
+    def is_vague(self) -> bool:
+        low, high = self.worst.interval(self.gain(self.model)) if self.best else (0, 0)
+        return low <= 0 <= high and high - low > VAGUE
+
+    @property
+    def raises_mean_alone(self) -> bool:
+        """With many small groups, the mean is all that can be compared."""
+        return self.is_vague and self.gain(self.model)["mean_interval"][0] > 0
+
+    @property
     def is_partial(self) -> bool:
         best = self.metrics["methods"][self.best]
         return self.worst.interval(best)[1] < best["mean"] - LEFT_BEHIND
@@ -99,32 +114,43 @@ class Headline:
             yield f"{self.best} fixes it{' in part' * self.is_partial}: its own {figure}."
         elif self.is_ahead:
             yield f"{self.best} does better: its {figure}. But a class can hide a group that fails."
+        elif self.raises_mean_alone:
+            yield f"{self.best} raises the mean. For the worst {self.noun}, the images are too few."
+        elif self.is_vague:
+            yield f"There are too few images to tell whether a method raises the worst {self.noun}."
         else:
             yield f"No method clearly has a better worst {self.worst.noun}."
 
-    def steps(self) -> Iterator[Step]:
-        """The most useful first."""
-        methods = self.metrics["methods"]
-        if not any(wording.labels_given(self.metrics, result) for result in methods.values()):
-            yield Step("Let a method learn from your labels:", "--methods '[zero_shot, balanced]'")
-        if self.is_fixed and self._has_classifier():
-            yield Step("Apply the fix with classify:", f"classifiers/{self.best}")
-        yield from self._labelling()
+    def steps(self, folder: PurePath) -> Iterator[Step]:
+        """The most useful first. `folder` is where the reader finds the results."""
+        is_fitted = any("class" in result["uses"] for result in self.metrics["methods"].values())
+        if not is_fitted and self.result["train_weighted_mean"] is not None:
+            yield Step("Learn from your labels: add", "--methods '[zero_shot, balanced]'")
+        if (self.is_ahead or self.raises_mean_alone) and self._has_classifier():
+            classifier = shlex.quote((folder / "classifiers" / str(self.best)).as_posix())
+            yield Step(f"Use {self.best}:", f"classify --classifier {classifier}")
+        if self.is_vague:
+            yield Step(f"Label more {self.metrics['split']} images, to narrow the intervals.")
+        yield from self._labelling(folder)
+        if self.noun == "class" and not (self.is_vague or self.metrics["attributes"]):
+            yield Step(
+                "If you suspect a cause, measure it by a column:", "--data.attribute_column NAME"
+            )
         if self.result["mean"] < 1:
-            flag = f" --diagnose.method {self.model}" * (self.model != "zero_shot")
-            yield Step("See why it fails: run the same config with", f"diagnose{flag}")
+            flag = f" --diagnose.method {shlex.quote(self.model)}" * (self.model != "zero_shot")
+            yield Step("See why it fails: with the same config, run", f"diagnose{flag}")
 
     def _has_classifier(self) -> bool:
         best = self.metrics["methods"][self.best]
         failed = self.best in self.metrics.get("failures", {})
         return not (failed or best["is_column"] or "test attribute" in best["uses"])
 
-    def _labelling(self) -> Iterator[Step]:
-        tables = self.metrics.get("labelling") or {}
-        if table := tables.get("suggested"):
-            images = counted(table["count"], "image")
-            yield Step(f"Label the {images} that would teach the most:", table["file"])
-        if table := tables.get("suspect"):
-            yield Step(
-                f"Check {counted(table['count'], 'label')} that may be wrong:", table["file"]
-            )
+    def _labelling(self, folder: PurePath) -> Iterator[Step]:
+        for kind, table in (self.metrics.get("labelling") or {}).items():
+            count, file = table["count"], (folder / table["file"]).as_posix()
+            if kind == "suggested":
+                text = f"Label {counted(count, 'telling image')}, and add"
+                yield Step(text, f"--data.more_labels {shlex.quote(file)}", table.get("page"))
+            elif kind == "suspect":
+                text = f"Check {counted(count, 'label')} that may be wrong:"
+                yield Step(text, file, table.get("page"))

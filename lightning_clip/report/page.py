@@ -1,6 +1,7 @@
 """report.html: one file, with no script and nothing to fetch."""
 
 from datetime import date
+from pathlib import PurePath
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.finding.found import Found
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report import found as found_groups
-from lightning_clip.report import gallery, wording
+from lightning_clip.report import gallery, gaps, wording
 from lightning_clip.report.gallery import Examples
 from lightning_clip.report.headline import Headline
 from lightning_clip.report.templating import stylesheet, template
@@ -34,7 +35,9 @@ def render(run: Run, metrics: Json, images: bool, found: Found | None = None) ->
         style=stylesheet(),
         source=_source(run),
         answer=Headline.of(metrics) if is_scored else None,
+        here=PurePath(),
         found=found_groups.section(metrics, order, run.data, pictured) if is_scored else "",
+        gaps=gaps.section(metrics) if is_scored else None,
         gallery=_gallery(run, metrics, found) if images else None,
         confusions=_confusions,
         max_rows=TABLE_CELLS // max(len(metrics["methods"]), 8),

@@ -160,7 +160,7 @@ def _tables(metrics: Json) -> dict[str, pd.DataFrame]:
         for name, result in metrics["methods"].items()
     ]
     audit = [
-        {"columns": wording.audit_title(metrics, entry)} | row
+        {"columns": entry["title"]} | row
         for entry in metrics["audit"]
         for row in _group_rows(entry)
     ]

@@ -3,10 +3,11 @@
 import textwrap
 from collections.abc import Iterator
 from math import ceil, floor
+from pathlib import Path
 
 from lightning_clip.embedding.encoded import Run
 from lightning_clip.metrics.schema import Json
-from lightning_clip.report import wording
+from lightning_clip.report import gaps, wording
 from lightning_clip.report.formatting import Screen, counted, percent, points, signed_span, span
 from lightning_clip.report.headline import Headline
 
@@ -20,7 +21,7 @@ def print_results(run: Run, metrics: Json) -> None:
     headline = Headline.of(metrics) if samples["scored"] else None
     if headline:
         images = counted(samples["scored"], f"{metrics['split']} image")
-        models = ", ".join([*filter(lambda n: n not in run.methods, run.scores), model.name])
+        models = ", ".join([*(name for name in run.scores if name not in run.methods), model.name])
         screen.say(f"Accuracy (%) of {models} on {images}, with 95% intervals", "bold")
         _methods(screen, metrics)
         _groups(screen, metrics)
@@ -36,10 +37,8 @@ def print_results(run: Run, metrics: Json) -> None:
         screen.say()
     for caveat in wording.caveats(metrics):
         screen.say(caveat)
-    if headline and (steps := list(headline.steps())):
-        screen.say("What next:", "bold")
-        for step in steps:
-            screen.say(f"  {step.text} {step.code}")
+    if headline:
+        _steps(screen, headline, run.config.output_dir)
     contents = "contains some of" if run.config.report.images else "contains none of"
     screen.say(f"Results: {run.config.output_dir} (report.html {contents} your images)", wrap=False)
 
@@ -47,8 +46,19 @@ def print_results(run: Run, metrics: Json) -> None:
 def _answers(screen: Screen, headline: Headline) -> None:
     for sentence in headline.sentences():
         screen.say(sentence)
+    if gap := gaps.sentence(headline.metrics, headline.model):
+        screen.say(f"Largest gap: {gap}")
     if headline.metrics.get("found_groups") == {}:
         screen.say(wording.about_found(headline.metrics))
+
+
+def _steps(screen: Screen, headline: Headline, folder: Path) -> None:
+    if folder.is_relative_to(Path.cwd()):
+        folder = folder.relative_to(Path.cwd())
+    if steps := list(headline.steps(folder)):
+        screen.say("What next", "bold")
+    for step in steps:
+        screen.say(f"  {step.text} {step.code}".rstrip(), wrap=False)  # so that it can be copied
 
 
 def _methods(screen: Screen, metrics: Json) -> None:
@@ -96,10 +106,14 @@ def _size(group: Json) -> str:
 def _found(screen: Screen, metrics: Json) -> None:
     if not (groups := metrics.get("found_groups")):
         return
+    if len(groups) > FOUND_COLUMNS and not wording.any_clearly_worse(metrics):
+        screen.say()
+        screen.say(f"The run found {len(groups):,} groups. {wording.about_found(metrics)}")
+        return
     shown = wording.found_to_show(metrics, wording.subject_first(metrics), FOUND_COLUMNS)
     scope = "" if len(shown) == len(groups) else f"{len(shown)} of {len(groups):,}"
     header = [["found groups", scope]] + [
-        [group["class"], group["looks"], f"(not {group['against']})", _size(group)]
+        [group["class"], group["looks"], f"vs {group['against']}", _size(group)]
         for group in map(groups.get, shown)
     ]
     cells = {
@@ -127,7 +141,7 @@ def _audit(screen: Screen, metrics: Json) -> None:
 
 
 def _audit_rows(metrics: Json, entry: Json) -> Iterator[list[str]]:
-    yield [wording.audit_title(metrics, entry)]
+    yield [entry["title"]]
     if not entry["methods"]:
         yield ["", f"left out: {entry['group_count']:,} groups"]
         return

@@ -8,6 +8,7 @@ from lightning_clip.report.formatting import counted, percent, signed_span
 from lightning_clip.utils.errors import some
 
 FEW_GROUPS = 12
+FEW = 3  # names in a sentence
 KINDS = ("class", "attribute")  # of labels
 
 FINE_GRAINED = {
@@ -67,14 +68,22 @@ def known(metrics: Json) -> Worst:
 
 
 def leading(metrics: Json) -> Worst:
-    """What methods are judged by: known groups, or else found ones, or else the classes."""
-    if metrics["worst_over"] != "classes" or not metrics.get("found_groups"):
+    """What methods are judged by: known groups, or else found ones, or else the classes.
+
+    Found groups that no method is clearly worse on say no more than their classes do.
+    """
+    if metrics["worst_over"] != "classes" or not any_clearly_worse(metrics):
         return known(metrics)
     lowest = {result["worst_found_group_name"] for result in metrics["methods"].values()}
     if lowest.isdisjoint(metrics["found_groups"]):
         return known(metrics)  # each method's lowest is a class that was not split
     is_mixed = not lowest.issubset(metrics["found_groups"])
     return Worst("worst_found_group", "found group or class" if is_mixed else "found group")
+
+
+def any_clearly_worse(metrics: Json) -> bool:
+    results = (result.get("found_groups", {}) for result in metrics["methods"].values())
+    return any(cell["clearly_worse"] for groups in results for cell in groups.values())
 
 
 def subject(metrics: Json) -> str:
@@ -94,10 +103,6 @@ def group_columns(metrics: Json) -> list[str]:
     """The columns whose values make up the known groups."""
     roles = {"groups": ["label", "attribute"], "attributes": ["attribute"], "classes": ["label"]}
     return [own_name(metrics, role) for role in roles[metrics["worst_over"]]]
-
-
-def audit_title(metrics: Json, entry: Json) -> str:
-    return " x ".join(own_name(metrics, column) for column in entry["columns"])
 
 
 def questions(metrics: Json) -> dict[str, str]:
@@ -153,8 +158,8 @@ def found_to_show(metrics: Json, methods: Sequence[str], limit: int) -> list[str
         cells = [result["found_groups"][group] for result in results]
         is_worst = [result["worst_found_group_name"] == group for result in results]
         is_worse = any(cell["clearly_worse"] for cell in cells)
-        lowest = min(cell["accuracy"] for cell in cells)
-        return not is_worst[0], not any(is_worst), not is_worse, lowest
+        surely_under = min(cell["interval"][1] for cell in cells)  # so tiny groups come late
+        return not is_worst[0], not any(is_worst), not is_worse, surely_under
 
     filled = [name for name, size in metrics["found_groups"].items() if size["count"]]
     chosen = sorted(filled, key=rank)[:limit]
@@ -167,10 +172,13 @@ def about_found(metrics: Json) -> str:
             f"A search of {metrics['found_on']} found no group within the classes. One may still "
             "exist, if it is too rare or looks too much like the rest."
         )
-    return (
+    text = (
         f"Found groups were chosen on {metrics['found_on']}. A name describes how images look to "
         "CLIP, and is no fact about a person."
     )
+    if any_clearly_worse(metrics):
+        return text
+    return f"No found group is clearly worse than the rest of its class. {text}"
 
 
 def lowest_groups(breakdown: Json, method: str, limit: int) -> list[str]:
@@ -194,7 +202,7 @@ def needs(metrics: Json, method: Json) -> str:
         return "A column of your table: what its model learnt from is unknown"
     kinds, pool = _given(metrics, method), " and ".join(method["pool"]["splits"])
     if kinds:
-        text = f"Labels for {' and '.join(kinds)}" + (f" in {pool}" if pool else "")
+        text = f"Labels of {pool}: {' and '.join(kinds)}"
     else:
         text = f"Unlabelled images of {pool}" if pool else "No labels"
     told = f", and each test image's {own_name(metrics, 'attribute')}"
@@ -232,9 +240,11 @@ def worst_sentence(noun: str, name: str, contenders: list[str], stands_out: bool
     if len(contenders) == 1:
         return f"The worst {noun} of {name} is {contenders[0]!r}."
     if stands_out:
-        others = some(contenders[1:], 2)
+        others = some(contenders[1:]) if len(contenders) <= FEW else f"{len(contenders) - 1:,} more"
         return f"The worst {noun} of {name} is {contenders[0]!r}, but {others} may be as low."
-    return f"No {noun} is distinguishably worst for {name}: it may be any of {some(contenders, 3)}."
+    return (
+        f"No {noun} is distinguishably worst for {name}: it may be any of {some(contenders, FEW)}."
+    )
 
 
 def spread_sentence(metrics: Json) -> str:

@@ -35,7 +35,7 @@ def test_every_shape_of_task_is_written_and_printed(make_run, printed, tmp_path,
     assert len(pd.read_parquet(tmp_path / "predictions.parquet")) == metrics["samples"]["read"]
     assert "fixer" in (tmp_path / "report.html").read_text(encoding="utf-8")
     *lines, last = printed(run).splitlines()
-    assert max(map(len, lines)) <= 80
+    assert max(len(line) for line in lines if str(tmp_path) not in line) <= 80
     assert len(lines) < 70
     assert last == f"Results: {run.config.output_dir} (report.html contains some of your images)"
 

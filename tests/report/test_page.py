@@ -119,7 +119,7 @@ def test_a_large_task_makes_a_page_under_5_mb(make_run):
     run = make_run(classes, "vwxyz", 3000, extra_methods=7, report={"audit": ["site", "camera"]})
     text = page(captioned(run, "words " * 1000))
     assert len(text.encode()) < 5_000_000
-    assert set(re.findall(r'(?:src|href)="(.{5})', text)) == {"data:"}
+    assert set(re.findall(r'(?:src|href)="(?!#)(.{5})', text)) == {"data:"}
 
 
 def test_a_lost_image_costs_only_its_thumbnail(make_run):

@@ -82,9 +82,8 @@ def test_a_worst_class_is_never_called_a_group_nor_a_fix(make_run, printed, sear
     for text in (text_of(page), terminal, headings):
         assert "worst class" in text.lower()
         assert not re.search("worst group|of groups|fixes it", text, re.IGNORECASE)
-    assert "attribute" not in text_of(page) + terminal  # fixer takes one, and was given none
+    assert not re.search(r"\battribute\b", text_of(page) + terminal)  # fixer was given none
     assert "This run cannot tell" in cards(page)[1]
-    assert "classifiers/" not in cards(page)[2]
     assert ["found no group" in text for text in (text_of(page), terminal)] == [searched] * 2
 
 
@@ -101,7 +100,7 @@ def test_found_groups_lead_where_no_others_are_known(make_run, printed):
 
     section = re.search(r'<section id="found".*?</section>', page, re.DOTALL)[0]
     first = section.split('class="group"')[1]
-    assert f"in a garden rather than on a sofa found {members.sum()} images" in text_of(first)
+    assert f"in a garden compared with on a sofa found {members.sum()} images" in text_of(first)
     assert f"zero_shot {100 * right['zero_shot']:.1f} ▼ (" in text_of(first)
     assert f"fixer {100 * right['fixer']:.1f} (" in text_of(first)
     assert f"!{100 * right['zero_shot']:.1f} (" in terminal
@@ -194,6 +193,50 @@ def test_a_second_column_needs_unknown_labels_and_has_no_classifier(make_run):
     assert "vit does" in fix
     assert "no labels" not in fix.lower()
     assert "classifiers/" not in steps
+
+
+def test_a_clear_gap_is_among_the_first_answers(make_run, printed):
+    run = make_run(data={"attribute_column": "place"})
+    page = render(run, evaluate(run), False)
+    first = re.search(r'<section class="answers".*?</section>', page, re.DOTALL)[0]
+    for text in (text_of(first), " ".join(printed(run).split())):
+        assert re.search("Largest gap: zero_shot .* where place is", text)
+    assert 'id="gaps"' in page
+    run.scores["zero_shot"] = run.scores["fixer"]
+    assert "Largest gap:" not in render(run, evaluate(run), False)
+
+
+def test_the_steps_point_to_the_tables_for_labelling(make_run, printed, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    run = make_run()
+    tables = {
+        "suggested": {"file": "a/to label.csv", "page": "a/to label.html", "count": 40},
+        "suspect": {"file": "a/to_check.csv", "count": 7},
+    }
+    metrics = evaluate(run) | {"labelling": tables}
+    terminal, page = printed(run, metrics), render(run, metrics, True)
+    assert "--data.more_labels 'out/a/to label.csv'" in terminal
+    assert "7 labels that may be wrong: out/a/to_check.csv" in terminal
+    assert 'href="a/to%20label.html"' in page
+    assert str(tmp_path) not in page
+
+
+def test_many_small_classes_are_compared_by_the_mean_alone(make_run, printed):
+    run = make_run([f"kind {number}" for number in range(100)], (), 1000)
+    where, fix, steps = cards(render(run, evaluate(run), False))
+    assert "others may be as low" in where
+    assert "fixer raises the mean" in fix
+    assert "Label more test images" in steps
+    assert "fixes" not in printed(run)
+
+
+def test_groups_on_which_nothing_is_worse_are_no_evidence_of_a_fix(make_run, printed):
+    whole = make_run()
+    unrelated = whole.data.table.assign(attribute=np.arange(640) % 2)
+    run, found = hidden(whole), found_in(replace(whole, data=replace(whole.data, table=unrelated)))
+    metrics = measured(run, found)
+    assert "This run cannot tell" in cards(render(run, metrics, False))[1]
+    assert "No found group is clearly worse" in printed(run, metrics)
 
 
 def test_headings_use_the_columns_own_names(make_run, printed):

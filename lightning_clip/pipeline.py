@@ -28,6 +28,7 @@ from lightning_clip.metrics.evaluate import evaluate
 from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.report import tracking
 from lightning_clip.report.folder import check_output, saving
+from lightning_clip.report.labelling import write_tables
 from lightning_clip.report.results import log_run, run_files, write_config, write_results
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import score
@@ -52,10 +53,13 @@ class Results:
             raise joined_failures(self.failures, ending)
 
 
-def predict(config: Config, backbone: Backbone | None = None) -> Results | None:
+def predict(
+    config: Config, backbone: Backbone | None = None, labelling: bool = True
+) -> Results | None:
     """Score the config's methods and save the results. Ranks other than 0 get None.
 
-    A `backbone` is the config's model, if the caller has it loaded.
+    A `backbone` is the config's model, if the caller has it loaded. Without `labelling`, no tables
+    to fill in are written.
     """
     lineup = _checked_lineup(config)
     data = encode(config, lineup.named, [config.data.evaluate], lineup.pools(), backbone)
@@ -72,6 +76,7 @@ def predict(config: Config, backbone: Backbone | None = None) -> Results | None:
 
     with saving(run.config, run_files(classifiers), data) as (placed, staged):
         run = replace(run, config=placed)
+        metrics["labelling"] = write_tables(run) if labelling else {}
         write_config(placed, staged)
         write_results(run, metrics, staged, found=found)
         for name, classifier in classifiers.items():

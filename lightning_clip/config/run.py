@@ -44,6 +44,8 @@ class DataConfig(Section):
     """The column with each image's path from root, or its key in the shards."""
     label_column: str = "label"
     """The column with the class, as a name or an index."""
+    more_labels: list[LocalPath] = Field(default_factory=list)
+    """Tables of key and label, or folders of them, that add class labels or correct them."""
     attribute_column: str | list[str] = "attribute"
     """The column with the spurious attribute, or a list of columns to combine. See task.bins."""
     split_column: str = "split"
@@ -154,6 +156,10 @@ class ReportConfig(Section):
     """Further metadata columns for which to give gaps, and accuracy alone and crossed."""
     find_groups: bool | Literal["auto"] = "auto"
     """Look for groups that nobody labelled. auto does so if the scored images have no attribute."""
+    to_label: NonNegativeInt = 40
+    """How many unlabelled images to suggest for labelling, where the pool has any."""
+    to_check: NonNegativeInt = 200
+    """The most labels to list as probably wrong. It takes the method balanced, or auto."""
     images: bool = True
     """Put thumbnails, with their file names and captions, into report.html."""
 

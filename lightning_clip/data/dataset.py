@@ -26,6 +26,7 @@ class Dataset:
         _path: the image file, for data that is not in shards yet.
         _shard, _start, _end, _digest: the sample's byte range in a shard, and its image's hash.
         _predicted NAME: int64; the class that a prediction column gives, -1 where blank.
+        _own_label, _answered, _spare: see `more_labels.py`.
         Any other column is the user's metadata, as text. `subclass` and `subattribute` hold the
         true finer names.
     """

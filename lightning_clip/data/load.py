@@ -20,6 +20,15 @@ from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import OWN_COLUMNS, UNDRAWN, Copies, Dataset, copies_in
 from lightning_clip.data.labels import label_indices
 from lightning_clip.data.listing import Listing, mostly_missing, name_rows, refuse_repeats
+from lightning_clip.data.more_labels import (
+    ANSWERED,
+    OWN_LABEL,
+    SPARE,
+    flagged,
+    warn_if_scored,
+    with_more_labels,
+    with_own_labels,
+)
 from lightning_clip.data.predictions import index_predictions
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.splits import (
@@ -54,6 +63,7 @@ def split_dataset(listed: Dataset, config: Config) -> Dataset:
     """With a split for every row, and at most `data.max_per_group` rows of each group."""
     table, copies = _with_splits(listed.table, listed.source, config)
     _check_evaluated(table, listed.source, config.data)
+    warn_if_scored(table, config.data.evaluate)
     counts = _train_counts(table, listed.task)
     return replace(listed, table=_sampled(table, config), train_counts=counts, copies=copies)
 
@@ -66,7 +76,8 @@ def listing_to_pack(config: Config) -> Listing:
     """
     listing = index_listing(read_listing(config), config.task, config.data)
     table, _ = _with_splits(listing.table, listing.source, config)
-    table = _sampled(table, config).drop(columns="unit")
+    table = _sampled(table, config)
+    table = table.drop(columns=["unit", OWN_LABEL, ANSWERED, SPARE], errors="ignore")
     for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
         table[role] = pd.array([*names, ""], dtype="str")[table[role].to_numpy()]
     return replace(listing, table=table)
@@ -102,7 +113,7 @@ def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
         unit=number_units(units, listing.table["key"]),
     ).drop(columns="_row", errors="ignore")
     table = table[[*OWN_COLUMNS, *table.columns.drop(list(OWN_COLUMNS))]]
-    return replace(listing, table=table, classes=classes)
+    return replace(listing, table=with_more_labels(table, classes, data), classes=classes)
 
 
 def as_dataset(indexed: Listing, task: Task) -> Dataset:
@@ -180,21 +191,29 @@ def _with_splits(
     names = ("2:" + pictures).where(pictures != "", "3:" + _relative_keys(table, config))
     names = ("1:" + units).where(units != "", names)
     table = table.assign(unit=join_units(pd.factorize(names, sort=True)[0], pictures))
-    splits = draw_splits(table, names, config.data.split_fractions, config.seed)
+    own = with_own_labels(table)
+    splits = draw_splits(own, names, config.data.split_fractions, config.seed)
+    # Images that were picked for labelling are no fair sample, so they are never scored.
+    was_blank, is_blank = (
+        part.groupby("unit")["label"].transform("max") < 0 for part in (own, table)
+    )
+    splits = splits.mask(was_blank & ~is_blank, "train")
     counts = ", ".join(f"{(splits == split).sum():,} {split}" for split in SPLITS)
     log.info(
         f"{source} gives no split, so one was drawn with seed {config.seed}: {counts}. "
         "Images without a label go to test."
     )
-    table = table.assign(split=splits)
+    table = table.assign(split=splits, **{SPARE: is_blank})
     return table, copies_in(table, pictures)
 
 
 def _sampled(table: pd.DataFrame, config: Config) -> pd.DataFrame:
     if not (limit := config.data.max_per_group):
         return table
-    sample = sample_groups(table, _relative_keys(table, config), limit, config.seed)
-    return sample.reset_index(drop=True)
+    sample = sample_groups(
+        with_own_labels(table), _relative_keys(table, config), limit, config.seed
+    )
+    return table[table.index.isin(sample.index) | flagged(table, ANSWERED)].reset_index(drop=True)
 
 
 def _relative_keys(table: pd.DataFrame, config: Config) -> pd.Series:

@@ -65,6 +65,9 @@ class Auto(Method):
     def references(self) -> Tensor | None:
         return self.chosen.references()
 
+    def doubts(self) -> Tensor | None:
+        return self.chosen.doubts()
+
     def _choose(self, prompts: Prompts, pool: Pool) -> None:
         balanced = Balanced(self.pool)
         held = balanced.cross_fit(prompts, pool)

@@ -58,7 +58,8 @@ class Balanced(Method):
     def cross_fit(self, prompts: Prompts, pool: Pool) -> HeldOut:
         """Fit, and return the held-out predictions that come with it."""
         self.check_pool(pool.labels)
-        pool = _without_copies(pool)
+        size, kept = len(pool), _distinct_rows(pool)
+        pool = pool if len(kept) == size else pool[kept]
         has_label = pool.labels != UNKNOWN
         named = with_attributes(prompts, pool.labelled())
         self._name_unseen_groups(prompts.task, named)
@@ -78,6 +79,7 @@ class Balanced(Method):
         )
         rule = model.solve()
         self.weight, self.bias = rule.weight, rule.bias
+        self._doubts = torch.zeros(size).index_copy(0, kept[in_pool], 1 - model.trust.sqrt())
         rows = model.held_rows
         predictions = self.seen[rule.logits.argmax(1)][: len(rows)]
         return HeldOut(labelled[rows], model.folds[rows], predictions, bool(model.trust.min() < 1))
@@ -86,6 +88,9 @@ class Balanced(Method):
         """Log probabilities. A class with no labelled image keeps the prior's."""
         width = queries.embeddings.shape[1] + self.prior.class_count
         return by_blocks(self._log_probabilities, queries.embeddings, width=width)
+
+    def doubts(self) -> Tensor | None:
+        return getattr(self, "_doubts", None)  # a saved classifier does not keep them
 
     def _name_unseen_groups(self, task: Task, labelled: Pool) -> None:
         if len(task.attributes) < 2:  # a lone name makes no groups
@@ -105,7 +110,7 @@ class Balanced(Method):
         return prior.index_copy(1, self.seen, among_seen)
 
 
-def _without_copies(pool: Pool) -> Pool:
+def _distinct_rows(pool: Pool) -> Tensor:
     """One of each set of equal rows. A copy in another fold would not be held out at all."""
     factors = torch.randint(2**20, (pool.embeddings.shape[1],), generator=generator(0)) * 2 + 1
 
@@ -115,7 +120,7 @@ def _without_copies(pool: Pool) -> Pool:
     keys = by_blocks(fingerprints, pool.embeddings, width=2 * len(factors))
     table = torch.stack([keys, pool.labels, pool.attributes], 1)
     firsts = np.unique(table.numpy(), axis=0, return_index=True)[1]
-    return pool if len(firsts) == len(pool) else pool[torch.from_numpy(np.sort(firsts))]
+    return torch.from_numpy(np.sort(firsts))
 
 
 @dataclass

@@ -208,6 +208,10 @@ class Method(ABC):
         """The pool embeddings [R, D] that the fitted method compares against, if it keeps any."""
         return None
 
+    def doubts(self) -> Tensor | None:
+        """[pool rows]: the probability that each class label is wrong, if the fit estimated it."""
+        return None
+
     def settings(self) -> dict[str, Any]:
         """The fields that a config could hold. One that holds a tensor or a network is state."""
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.init}  # type: ignore[arg-type]

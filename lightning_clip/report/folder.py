@@ -47,6 +47,7 @@ UNKNOWN = "unknown"
 SOURCE = {"root", "dataset", "metadata", "file_column", "label_column"}
 NOT_COMPARED = {
     "prediction_columns",
+    "more_labels",
     "url",
     "evaluate",
     "max_per_group",

@@ -165,14 +165,14 @@ def thumbnails(
             break
         if (row, side) not in found:
             try:
-                found[row, side] = _data_uri(picture(row), side)
+                found[row, side] = data_uri(picture(row), side)
             except (OSError, ValueError):  # gone since it was encoded; its scores still stand
                 continue
         size += len(found[row, side])
     return found
 
 
-def _data_uri(image: Image, side: int) -> str:
+def data_uri(image: Image, side: int) -> str:
     small, buffer = image.convert("RGB"), BytesIO()
     small.thumbnail((side, side))
     small.save(buffer, "JPEG", quality=70)

@@ -147,10 +147,10 @@ class Headline:
 
     def _labelling(self, folder: PurePath) -> Iterator[Step]:
         for kind, table in (self.metrics.get("labelling") or {}).items():
-            count, file = table["count"], (folder / table["file"]).as_posix()
-            if kind == "suggested":
-                text = f"Label {counted(count, 'telling image')}, and add"
-                yield Step(text, f"--data.more_labels {shlex.quote(file)}", table.get("page"))
-            elif kind == "suspect":
-                text = f"Check {counted(count, 'label')} that may be wrong:"
-                yield Step(text, file, table.get("page"))
+            count, file = table["count"], folder / table["file"]
+            job = f"Label {counted(count, 'telling image')}"
+            if kind == "suspect":
+                job = f"Check {counted(count, 'doubtful label')}"
+            # The folder, which holds the earlier rounds too.
+            flag = f"--data.more_labels {shlex.quote(file.parent.as_posix())}"
+            yield Step(f"{job} in {table['file']}, and add", flag, table.get("page"))

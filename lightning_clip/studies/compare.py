@@ -71,7 +71,7 @@ def run(configs: list[Config], seeds: list[int] | None, output: Path, rerun: boo
         log.info("Run %d of %d: %s", number, len(waiting), job.name)
         unsaved.add(job.name)
         try:
-            if (results := pipeline.predict(job.config, job.backbone)) is None:
+            if (results := pipeline.predict(job.config, job.backbone, labelling=False)) is None:
                 is_first_rank = False
                 continue
             unsaved.remove(job.name)

@@ -17,6 +17,7 @@ from lightning_clip.utils.versions import PREFIX, RECORD_VERSION
 RECORDS = ".lightning_clip"
 RECORD = f"{RECORDS}/record.json"
 EARLIER = "earlier_runs"
+LABELLING = "labelling"  # tables to fill in. They are on no record, since they become the user's.
 LAST = "metrics.json"  # leaves first and arrives last: while it is there, its part is whole
 CONFIG_HEADER = "# The resolved config of a lightning_clip run."
 
@@ -143,7 +144,7 @@ def our_entries(folder: Path, names: Collection[str]) -> set[str]:
         recorded = {name: list(part.files) for name, part in (read_record(folder) or {}).items()}
         if parts := recorded or unrecorded_files(folder):
             ours |= {Path(file).parts[0] for files in parts.values() for file in files}
-            ours |= {EARLIER, "wandb"}
+            ours |= {EARLIER, LABELLING, "wandb"}
     return ours
 
 

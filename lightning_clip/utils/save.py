@@ -30,11 +30,15 @@ def save_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def save_csv(path: Path, table: pd.DataFrame) -> None:
+    save_text(path, csv_text(table))
+
+
+def csv_text(table: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     defused = table.map(lambda v: f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v)
     versioned = defused.assign(format_version=REPORTS_VERSION)
     # Quoted, so that a spreadsheet that splits at semicolons starts no cell inside a text.
-    save_text(path, versioned.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC))
+    return versioned.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC)
 
 
 def save_parquet(path: Path, table: pd.DataFrame, version: int = REPORTS_VERSION) -> None:

@@ -31,9 +31,9 @@ def compare(cli, pets, monkeypatch):
     Path("cars.yaml").write_text("extends: pets.yaml\ndata: {root: cars}")
     ran, predict = [], pipeline.predict
 
-    def noting(config, backbone):
+    def noting(config, backbone, **options):
         ran.append(f"{config.file.stem} {config.seed}")
-        return predict(config, backbone)
+        return predict(config, backbone, **options)
 
     def compare(*words, seeds=(0, 1)):
         ran.clear()
@@ -93,10 +93,10 @@ def test_a_mistake_in_the_last_config_stops_all_runs(compare):
 def test_a_failed_run_loses_no_other_and_is_tried_again(compare, monkeypatch):
     predict = pipeline.predict
 
-    def failing(config, backbone):
+    def failing(config, backbone, **options):
         if config.output_dir.match("pets-seed0"):
             raise UserError("the disk is away")
-        return predict(config, backbone)
+        return predict(config, backbone, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(pipeline, "predict", failing)

@@ -215,8 +215,8 @@ def test_the_steps_point_to_the_tables_for_labelling(make_run, printed, monkeypa
     }
     metrics = evaluate(run) | {"labelling": tables}
     terminal, page = printed(run, metrics), render(run, metrics, True)
-    assert "--data.more_labels 'out/a/to label.csv'" in terminal
-    assert "7 labels that may be wrong: out/a/to_check.csv" in terminal
+    assert "in a/to label.csv, and add --data.more_labels out/a" in terminal
+    assert "7 doubtful labels in a/to_check.csv" in terminal
     assert 'href="a/to%20label.html"' in page
     assert str(tmp_path) not in page
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -79,7 +79,11 @@ class Root:
 
     @cached_property
     def contents(self) -> Contents:
-        return contents_of(self.folder)
+        """Without the tables of data.more_labels, which add to a listing and make none."""
+        contents, more = contents_of(self.folder), set(self.data.more_labels)
+        paths = {name: self.folder / name for name in contents.tables}
+        tables = [name for name, path in paths.items() if more.isdisjoint([path, path.parent])]
+        return replace(contents, tables=tables)
 
     @cached_property
     def main_table(self) -> Path | None:

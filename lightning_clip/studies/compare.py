@@ -95,6 +95,9 @@ def run(configs: list[Config], seeds: list[int] | None, output: Path, rerun: boo
 def _checked_jobs(configs: list[Config], seeds: list[int] | None, output: Path) -> Iterator[Job]:
     backbones: dict[str, Backbone] = {}
     for name, config in _by_name(configs).items():
+        if config.report.find_groups == "auto":  # they differ by run, so the table has none
+            report = config.report.model_copy(update={"find_groups": False})
+            config = config.model_copy(update={"report": report})
         runs = [
             config.model_copy(update={"seed": seed, "output_dir": output / f"{name}-seed{seed}"})
             for seed in dict.fromkeys(seeds or [config.seed])

@@ -25,6 +25,7 @@ MIN_ROWS = 30
 DIMENSIONS = 256  # principal components that the search works in
 CLASS_STARTS = 6  # principal components of the class means
 SPREAD_STARTS = 10  # and of the images around their class's mean
+MIXED_STARTS = 4  # of those, the leading ones, which `clusters` also tries in pairs
 ROUNDS = 12
 SORTING_STEPS = 3
 RIDGE = 1 / 128  # of the total variance
@@ -41,6 +42,7 @@ MIN_SHARED_GAP = 3  # along a direction that was learnt from other classes
 MIN_EXCEPTIONS = 3  # outside the class that has the most
 MIN_RECOGNITION = 3  # standard errors by which exceptions look like their own class
 STRICT_RECOGNITION = 4.5  # in doubt, and after the first trial, since each is a chance to err
+FAINT_LEAD = 2  # enough where a split is only reported, and nothing is fitted to it
 PROMPTS_GAP = 4  # from which the class prompts are said to draw a split
 CLEAR_LEAD = 5  # one class adds no more to that
 JUDGED_CLASSES = 20  # for that test: those with the most exceptions
@@ -98,6 +100,32 @@ def find_cues(
             on_side = torch.full_like(labels, UNKNOWN).index_copy(0, rows, sides)
             found.append(Cue(on_side, basis @ _direction(reader, split.sides), split.gap))
     return Cues(values, found)
+
+
+def clusters(
+    points: Tensor, labels: Tensor, taught: Tensor, prompts: Tensor, hints: Tensor, min_gap: float
+) -> list[tuple[Tensor, float]]:
+    """All clear splits of points [N, d], whether or not they go with the class: sides [N], and gap.
+
+    They are learnt from the rows `taught`. The search also starts from the `hints` [d, K].
+    """
+    present, classes = labels[taught].unique(return_inverse=True)
+    reader, strata = _Reader(points[taught], classes), _numbered(labels)
+    # Two cues of like size share two components, and then neither component leads to one.
+    leading = _components(reader.residuals, MIXED_STARTS)
+    one, other = torch.triu_indices(leading.shape[1], leading.shape[1], 1)
+    mixed = [leading[:, one] + leading[:, other], leading[:, one] - leading[:, other]]
+    found = []
+    for split in _candidates(reader, torch.cat([_starts(reader), *mixed, hints], 1)):
+        gap = min(split.gap, split.exception_gap)
+        if gap > min_gap and split.exceptions.any():
+            may_be_class = split.usual.min() < split.usual.max()
+            if (
+                not may_be_class
+                or _recognition(reader.points, prompts[present], split) > FAINT_LEAD
+            ):
+                found.append((_sides(split, reader, points @ split.weight, strata), gap))
+    return found
 
 
 def overlap(first: Tensor, second: Tensor) -> Tensor:

@@ -97,15 +97,34 @@ class Headline:
 
     @property
     def best_free(self) -> str | None:
-        """The best that needs no labels, if it beats the model and is not the best of all."""
-        methods, value = self.metrics["methods"], self.worst.value
-        free = (name for name in self.rivals if wording.needs_no_labels(methods[name]))
-        name = next((name for name in free if value(methods[name]) > value(self.result)), None)
-        return None if name == self.best else name
+        """The best that needs no labels, if it clearly beats the model and is not the best."""
+        methods = self.metrics["methods"]
+        for name in self.rivals:
+            is_ahead = self.worst.interval(methods[name]["versus"][self.model])[0] > 0
+            if is_ahead and wording.needs_no_labels(methods[name]):
+                return None if name == self.best else name
+        return None
+
+    def also_found(self) -> str | None:
+        """Where known groups lead: whether the search found a place that they miss."""
+        if self.metrics["worst_over"] == "classes" or self.metrics.get("found_groups") is None:
+            return None
+        failures = []
+        for method in filter(None, (self.model, self.best)):
+            cells = self.metrics["methods"][method]["found_groups"]
+            worse = [
+                (cell["accuracy"], name) for name, cell in cells.items() if cell["clearly_worse"]
+            ]
+            if worse:
+                accuracy, name = min(worse)
+                failures.append(f"{method} falls to {percent(accuracy)}% on {name!r}")
+        return f"{', and '.join(failures)}." if failures else None
 
     def sentences(self) -> Iterator[str]:
         """Where it fails, and whether a method fixes it."""
         yield wording.worst_sentence(self.noun, self.model, self.contenders, self.stands_out)
+        if self.noun == "class":
+            yield "A class can hide a group that does worse."
         if not self.best:
             return
         value = percent(self.worst.value(self.metrics["methods"][self.best]))
@@ -113,7 +132,7 @@ class Headline:
         if self.is_fixed:
             yield f"{self.best} fixes it{' in part' * self.is_partial}: its own {figure}."
         elif self.is_ahead:
-            yield f"{self.best} does better: its {figure}. But a class can hide a group that fails."
+            yield f"{self.best} does better by class: its {figure}."
         elif self.raises_mean_alone:
             yield f"{self.best} raises the mean. For the worst {self.noun}, the images are too few."
         elif self.is_vague:

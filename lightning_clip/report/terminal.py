@@ -44,8 +44,9 @@ def print_results(run: Run, metrics: Json) -> None:
 
 
 def _answers(screen: Screen, headline: Headline) -> None:
-    for sentence in headline.sentences():
-        screen.say(sentence)
+    screen.say(" ".join(headline.sentences()))
+    if also := headline.also_found():
+        screen.say(f"Among found groups: {also}")
     if gap := gaps.sentence(headline.metrics, headline.model):
         screen.say(f"Largest gap: {gap}")
     if headline.metrics.get("found_groups") == {}:

@@ -134,6 +134,10 @@ def test_known_groups_lead_where_both_kinds_show(make_run, printed):
     assert "found" not in cards(page)[0] + cards(page)[1]
     assert page.index("Accuracy by class and attribute") < page.index("Groups that the run found")
     assert terminal.index("outdoors") < terminal.index("found groups")
+    accuracy = (run.predictions()["zero_shot"][found.index == 1] == 0).mean()
+    also = f"Among found groups: zero_shot falls to {100 * accuracy:.1f}% on 'cat/in a garden'."
+    assert also in terminal
+    assert also in text_of(page.split("Methods, by what")[0])
 
 
 def test_a_method_that_leaves_a_group_far_behind_fixes_it_in_part(make_run, printed):

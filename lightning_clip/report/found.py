@@ -11,7 +11,6 @@ from lightning_clip.metrics.schema import Json
 from lightning_clip.report import gallery, wording
 from lightning_clip.report.templating import template
 
-OPEN = 4  # groups in view; the others are folded away
 PICTURED = 12
 LISTED = 200
 EXAMPLES = 5
@@ -27,7 +26,7 @@ def section(
     if metrics.get("found_groups") is None:
         return Markup()
     names = wording.found_to_show(metrics, methods, LISTED)
-    first = wording.found_to_show(metrics, methods, OPEN)
+    first = wording.found_in_view(metrics, methods)
     rest = [name for name in names if name not in first]
     pictures = _pictures(data, found, [*first, *rest][:PICTURED]) if found else {}
     text = template("report/found.html").render(

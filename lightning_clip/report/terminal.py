@@ -12,7 +12,6 @@ from lightning_clip.report.formatting import Screen, counted, percent, points, s
 from lightning_clip.report.headline import Headline
 
 GROUP_COLUMNS = 5
-FOUND_COLUMNS = 4  # their cells hold intervals
 
 
 def print_results(run: Run, metrics: Json) -> None:
@@ -107,11 +106,10 @@ def _size(group: Json) -> str:
 def _found(screen: Screen, metrics: Json) -> None:
     if not (groups := metrics.get("found_groups")):
         return
-    if len(groups) > FOUND_COLUMNS and not wording.any_clearly_worse(metrics):
+    if not (shown := wording.found_in_view(metrics, wording.subject_first(metrics))):
         screen.say()
         screen.say(f"The run found {len(groups):,} groups. {wording.about_found(metrics)}")
         return
-    shown = wording.found_to_show(metrics, wording.subject_first(metrics), FOUND_COLUMNS)
     scope = "" if len(shown) == len(groups) else f"{len(shown)} of {len(groups):,}"
     header = [["found groups", scope]] + [
         [group["class"], group["looks"], f"vs {group['against']}", _size(group)]

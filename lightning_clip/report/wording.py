@@ -8,6 +8,7 @@ from lightning_clip.report.formatting import counted, percent, signed_span
 from lightning_clip.utils.errors import some
 
 FEW_GROUPS = 12
+FOUND_IN_VIEW = 4
 FEW = 3  # names in a sentence
 KINDS = ("class", "attribute")  # of labels
 
@@ -164,6 +165,12 @@ def found_to_show(metrics: Json, methods: Sequence[str], limit: int) -> list[str
     filled = [name for name, size in metrics["found_groups"].items() if size["count"]]
     chosen = sorted(filled, key=rank)[:limit]
     return sorted(chosen, key=lambda group: results[0]["found_groups"][group]["accuracy"])
+
+
+def found_in_view(metrics: Json, methods: Sequence[str]) -> list[str]:
+    """Those shown unasked. If none of many is clearly worse, the lowest would pass for findings."""
+    is_noise = len(metrics["found_groups"]) > FOUND_IN_VIEW and not any_clearly_worse(metrics)
+    return [] if is_noise else found_to_show(metrics, methods, FOUND_IN_VIEW)
 
 
 def about_found(metrics: Json) -> str:

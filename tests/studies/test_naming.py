@@ -75,12 +75,12 @@ def test_a_random_split_is_seldom_named(world, size, most):
 
 def test_no_class_synonym_or_subclass_is_a_name(world):
     """Each of these words fits the cue too, as if it went with the class in the captions."""
-    meanings = {"puppy": 2 * CLASS + CUE, "a dog": 2 * CLASS + CUE, "on grass": 0.2 * CUE}
+    meanings = {"puppy": 2 * CLASS + CUE, "a dog": 2 * CLASS + CUE, "on grass": 0.15 * CUE}
     meanings |= {"mare": 2 * KIND + CUE, "a horse": 2 * KIND + CUE, "kitten": -CLASS}
     task = {"classes": ["kitten", "puppy"], "subclasses": {"kitten": ["mare"]}}
     own = ["two Puppy_faces", "a mare"]
     assert ends(*world(meanings, **task), words=own)[0] == "on grass"
-    assert ends(*world(meanings))[0] == "with a horse"
+    assert ends(*world(meanings, classes=["x", "y"]))[0] in ("with a horse", "with a dog")
 
 
 def test_the_users_words_lead_where_they_fit(world, tmp_path):

@@ -128,7 +128,17 @@ def measured(column: Column, prompts: Prompts, train: Pool, test: Pool) -> dict[
     return {"worst": float(accuracy.min()), "mean": float(accuracy.mean()), "seconds": seconds}
 
 
-def records(roots: dict[str, Path], options: dict, draws: int) -> Iterator[dict]:
+class Draw(NamedTuple):
+    """One split of one task."""
+
+    kind: str  # ordinary or hard
+    task: str
+    prompts: Prompts
+    train: Pool
+    test: Pool
+
+
+def splits(roots: dict[str, Path], options: dict, draws: int) -> Iterator[Draw]:
     suite = yaml.safe_load((HERE / "varied.yaml").read_text())
     config = load_config(None, options)
     embed = TextEmbedder(load_backbone(config.model, config.cache_dir), config.cache_dir)
@@ -150,11 +160,15 @@ def records(roots: dict[str, Path], options: dict, draws: int) -> Iterator[dict]
             is_test = torch.tensor(table.is_test.to_numpy()) if "is_test" in table else None
             print(name, flush=True)
             for seed in range(draws):
-                train, test = drawn(images, is_test, spec, seed)
-                for column in COLUMNS:
-                    title = f"`{column.method}`, {column.labels}"
-                    figures = measured(column, Prompts(task, embed), train, test)
-                    yield {"kind": kind, "task": name, "column": title, **figures}
+                yield Draw(kind, name, Prompts(task, embed), *drawn(images, is_test, spec, seed))
+
+
+def records(draws: Iterator[Draw]) -> Iterator[dict]:
+    for draw in draws:
+        for column in COLUMNS:
+            title = f"`{column.method}`, {column.labels}"
+            figures = measured(column, replace(draw.prompts), draw.train, draw.test)
+            yield {"kind": draw.kind, "task": draw.task, "column": title, **figures}
 
 
 def markdown(results: pd.DataFrame, figure: str, digits: int = 1) -> str:
@@ -168,16 +182,17 @@ def markdown(results: pd.DataFrame, figure: str, digits: int = 1) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def main() -> None:
+def command_line(description: str, output: Path) -> tuple[argparse.Namespace, Iterator[Draw]]:
+    """The arguments, and the splits that they ask for. Other benchmarks use these tasks too."""
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     for read in READERS:
         parser.add_argument(f"--{read.__name__}", type=Path, metavar="DIR", help=read.__doc__)
     parser.add_argument("--model", default="ViT-B-32")
     parser.add_argument("--draws", type=int, default=5, help="splits of each task")
     parser.add_argument("--cache_dir")
-    parser.add_argument("--output", type=Path, default=HERE / "results/varied.md")
+    parser.add_argument("--output", type=Path, default=output)
     arguments = parser.parse_args()
     roots = {read.__name__: getattr(arguments, read.__name__) for read in READERS}
     if not any(roots.values()):
@@ -185,8 +200,12 @@ def main() -> None:
     options = {"model": {"name": arguments.model}}
     if arguments.cache_dir:
         options["cache_dir"] = arguments.cache_dir
+    return arguments, splits(roots, options, arguments.draws)
 
-    results = pd.DataFrame(records(roots, options, arguments.draws))
+
+def main() -> None:
+    arguments, draws = command_line(__doc__, HERE / "results/varied.md")
+    results = pd.DataFrame(records(draws))
     parts = [
         f"{arguments.model}, the mean of {arguments.draws} splits. After each method stand the "
         "labels that it was given. With `class`, it was not told of the attribute at all.",

@@ -122,14 +122,26 @@ def test_the_walk_from_photos_to_a_classifier(cli, pets, tiny_clip, draw):
     blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     Path("new_photos").mkdir()
     draw(1000, label=1).save("new_photos/rex.jpg")
+    unlabelled = (pets["split"] == "train") & (pets.index >= 12)
+    listed = pets.drop(columns="attribute").assign(label=pets["label"].mask(unlabelled))
+    listed.to_csv("pets/metadata.csv", index=False)
     namespace = {}
     for language, text in blocks:
+        if "more_labels" in text:
+            (path,) = re.findall(r"`(runs/\S+to_label.csv)`", page)
+            table = pd.read_csv(path)
+            table["label"] = (
+                table["key"].str.removeprefix("./").map(pets.set_index("file")["label"])
+            )
+            table.to_csv(path, index=False)
         if language == "yaml":
             Path("pets.yaml").write_text(f"{text}model:\n  name: {tiny_clip}\n")
         elif language == "sh":
             assert cli(*shlex.split(text.replace("\\\n", ""))[3:]).error is None
         elif language == "python":
             exec(text, namespace)
+    metrics = json.loads(Path("runs/pets/metrics.json").read_text())
+    assert metrics["methods"]["balanced"]["pool"]["class_labels"] == 32
     assert pd.read_parquet("new.parquet").prediction.tolist() == ["dog"]
     assert namespace["table"].prediction.tolist() == ["dog"]
 

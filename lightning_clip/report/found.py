@@ -35,9 +35,14 @@ def section(
         first=first,
         rest=rest,
         pictures=pictures,
-        unnamed=UNNAMED[0],
+        is_named=is_named,
     )
     return Markup(text)
+
+
+def is_named(group: Json) -> bool:
+    """Whether any word fits a found group. Those without one are numbered."""
+    return not group["looks"].startswith(UNNAMED[0])
 
 
 def _pictures(data: Encoded, found: Found, names: list[str]) -> dict[str, list[tuple[str, str]]]:

@@ -50,6 +50,12 @@ class Headline:
         return is_alone or self.worst.interval(self.result)[1] < self.result["mean"]
 
     @property
+    def is_class_wide(self) -> bool:
+        """Whether its lowest is a found group that the rest of the class does not clearly beat."""
+        cell = self.result["found_groups"].get(self.contenders[0]) if self.worst.is_found else None
+        return cell is not None and not cell["clearly_worse"]
+
+    @property
     def noun(self) -> str:
         """What the model's lowest is."""
         return self.noun_of(self.model)
@@ -70,6 +76,11 @@ class Headline:
     @property
     def is_ahead(self) -> bool:
         return bool(self.best) and self.worst.interval(self.gain(self.model))[0] > 0
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether even the best rival is clearly worse than the model."""
+        return bool(self.best) and self.worst.interval(self.gain(self.model))[1] < 0
 
     @property
     def is_fixed(self) -> bool:
@@ -125,6 +136,8 @@ class Headline:
         yield wording.worst_sentence(self.noun, self.model, self.contenders, self.stands_out)
         if self.noun == "class":
             yield "A class can hide a group that does worse."
+        elif self.is_class_wide:
+            yield "The rest of its class is not clearly better."
         if not self.best:
             return
         value = percent(self.worst.value(self.metrics["methods"][self.best]))
@@ -133,6 +146,8 @@ class Headline:
             yield f"{self.best} fixes it{' in part' * self.is_partial}: its own {figure}."
         elif self.is_ahead:
             yield f"{self.best} does better by class: its {figure}."
+        elif self.is_behind:
+            yield f"{self.best} makes it worse: its own {figure}."
         elif self.raises_mean_alone:
             yield f"{self.best} raises the mean. For the worst {self.noun}, the images are too few."
         elif self.is_vague:
@@ -150,6 +165,8 @@ class Headline:
             yield Step(f"Use {self.best}:", f"classify --classifier {classifier}")
         if self.is_vague:
             yield Step(f"Label more {self.metrics['split']} images, to narrow the intervals.")
+        elif is_fitted and self.best and (group := self._left_behind()):
+            yield Step(f"Give the methods more labelled images like {group!r} to learn from.")
         yield from self._labelling(folder)
         if self.noun == "class" and not (self.is_vague or self.metrics["attributes"]):
             yield Step(
@@ -158,6 +175,12 @@ class Headline:
         if self.result["mean"] < 1:
             flag = f" --diagnose.method {shlex.quote(self.model)}" * (self.model != "zero_shot")
             yield Step("See why it fails: with the same config, run", f"diagnose{flag}")
+
+    def _left_behind(self) -> str | None:
+        """A group in which the best rival still fails."""
+        is_group = self.noun_of(str(self.best)) != "class"
+        best = self.metrics["methods"][self.best]
+        return self.worst.name(best) if is_group and self.is_partial else None
 
     def _has_classifier(self) -> bool:
         best = self.metrics["methods"][self.best]

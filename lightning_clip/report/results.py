@@ -120,7 +120,7 @@ def log_run(run: Run, metrics: Json) -> None:
         folder = run.config.output_dir
         if not run.config.wandb.images:
             folder = Path(scratch)
-            write_results(run, metrics, folder, anonymous=True)
+            write_results(run, _without_causes(metrics), folder, anonymous=True)
         entry = tracking.Entry(
             "predict",
             figures=_summary(metrics) | gaps.summary(metrics),
@@ -129,6 +129,12 @@ def log_run(run: Run, metrics: Json) -> None:
             artifacts={"results": [folder / name for name in SHARED]},
         )
         tracking.send(run.config, entry)
+
+
+def _without_causes(metrics: Json) -> Json:
+    """A method's error message may quote paths."""
+    failures = dict.fromkeys(metrics.get("failures", ()), "The run's own metrics.json says why.")
+    return metrics | {"failures": failures} if failures else metrics
 
 
 def _summary(metrics: Json) -> dict[str, float | None]:

@@ -9,6 +9,7 @@ from lightning_clip.embedding.encoded import Run
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report import gaps, wording
 from lightning_clip.report.formatting import Screen, counted, percent, points, signed_span, span
+from lightning_clip.report.found import is_named
 from lightning_clip.report.headline import Headline
 
 GROUP_COLUMNS = 5
@@ -112,7 +113,12 @@ def _found(screen: Screen, metrics: Json) -> None:
         return
     scope = "" if len(shown) == len(groups) else f"{len(shown)} of {len(groups):,}"
     header = [["found groups", scope]] + [
-        [group["class"], group["looks"], f"vs {group['against']}", _size(group)]
+        [
+            group["class"],
+            group["looks"],
+            f"vs {group['against']}" * is_named(group),
+            _size(group),
+        ]
         for group in map(groups.get, shown)
     ]
     cells = {

@@ -137,6 +137,15 @@ def test_images_and_names_go_only_on_request(make_run, images):
     assert (b"secret-" in everything, b"data:image" in everything) == (images, images)
 
 
+def test_an_error_message_stays_at_home(make_run):
+    run = make_run(size=40)
+    log_run(run, evaluate(run) | {"failures": {"my.Own": "No such file: /home/ana/weights"}})
+    files = artifact_files(offline_runs(run.config)[0])
+    for name in ("metrics.json", "report.html"):
+        assert "my.Own" in files[name].read_text("utf-8")
+        assert "/home/ana" not in files[name].read_text("utf-8")
+
+
 def test_runs_can_be_grouped(tmp_path):
     config = Config(output_dir=tmp_path)
     for k in (1, 2):

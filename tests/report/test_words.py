@@ -147,6 +147,25 @@ def test_a_method_that_leaves_a_group_far_behind_fixes_it_in_part(make_run, prin
     assert "fixer, in part" in cards(render(run, evaluate(run), False))[1]
 
 
+def test_a_method_that_does_harm_is_said_to(make_run, printed):
+    run = make_run()
+    run.scores["fixer"][found_in(run).index == 2] = torch.tensor([1.0, 0])
+    _, fix, steps = cards(render(run, evaluate(run), False))
+    assert "No, it gets worse 0.0%" in fix
+    assert "images like 'dog/indoors'" in steps
+    assert "classifiers/" not in steps
+    assert "fixer makes it worse" in " ".join(printed(run).split())
+
+
+def test_a_class_that_fails_throughout_is_not_blamed_on_a_look(make_run, printed):
+    run, found = hidden(make_run()), found_in(make_run())
+    run.scores["zero_shot"][:] = torch.tensor([0, 1.0])
+    run.scores["fixer"][found.index == 1] -= torch.tensor([2.2, 0])
+    metrics = measured(run, found)
+    assert "fail? cat 0.0%" in cards(render(run, metrics, False))[0]
+    assert "rest of its class is not clearly better" in " ".join(printed(run, metrics).split())
+
+
 def test_the_names_of_found_groups_stay_text(make_run):
     looks = ('"><marquee>{{7*7}}', "plain")
     run, found = hidden(make_run()), found_in(make_run(), looks=looks)

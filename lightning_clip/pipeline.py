@@ -66,11 +66,11 @@ def predict(
     if data is None:
         return None
 
-    fitted, scores = _fit_and_score(lineup, data, config)
+    fitted, scores = fit_and_score(lineup, data, config)
     scores |= data.column_scores(config.data.evaluate)
     run = Run(_resolved(config, data, lineup.methods), data, fitted, scores)
     classifiers = _savable_classifiers(lineup, run)
-    found, metrics = _with_groups(run, evaluate(run))
+    found, metrics = with_groups(run, evaluate(run))
     if lineup.failures:
         metrics["failures"] = {name: str(error) for name, error in lineup.failures.items()}
 
@@ -122,7 +122,7 @@ def _checked_inputs(
     return listed, backbone
 
 
-def _fit_and_score(
+def fit_and_score(
     lineup: Lineup, data: Encoded, config: Config
 ) -> tuple[dict[str, Method], dict[str, Tensor]]:
     """The methods that get through both, and their scores."""
@@ -142,7 +142,7 @@ def _fit_and_score(
     return fitted, scores
 
 
-def _with_groups(run: Run, metrics: dict[str, Any]) -> tuple[Found | None, dict[str, Any]]:
+def with_groups(run: Run, metrics: dict[str, Any]) -> tuple[Found | None, dict[str, Any]]:
     """The search is an extra, so no fault in it may cost the run its results."""
     try:
         found = find_groups(run)

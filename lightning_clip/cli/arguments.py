@@ -57,8 +57,8 @@ COMMANDS = {
     ),
     "diagnose": Command(
         "studies.diagnose.command:run",
-        "draw why a group fails, and name likely cues",
-        (*FITTING, "diagnose"),
+        "show where and why a method fails, and write a config to fix it",
+        (*FITTING, "diagnose", "report.images", "report.find_groups"),
         needs_data=True,
     ),
     "sweep": Command(

@@ -10,12 +10,14 @@ Word = Annotated[str, Field(pattern=r"[^\W_]")]
 
 
 class DiagnoseConfig(Section):
+    method: str | None = None
+    """The method or prediction column to explain. By default a column, or else one of methods."""
     words: list[Word] = Field(default_factory=list)
-    """Candidate words that might explain the errors. By default, a built-in general list."""
+    """Your words for cues. diagnose ranks them alone; found groups are also named by others."""
     words_file: LocalPath | None = None
     """A text file of candidate words, one a line."""
     word_prompts: list[str] = Field(default=["a photo of {word}.", "{word}"], min_length=1)
-    """Templates with {word}."""
+    """Templates with {word}, for your own words."""
 
     @field_validator("word_prompts")
     @classmethod

@@ -90,6 +90,6 @@ class Screen:
         self.console.print(table)
 
 
-def templates(folder: Path, **options: Any) -> Environment:
+def templates(folder: Path | Sequence[Path], **options: Any) -> Environment:
     loader = FileSystemLoader(folder)
     return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, **options)

@@ -38,7 +38,7 @@ def render(run: Run, metrics: Json, images: bool, found: Found | None = None) ->
         here=PurePath(),
         found=found_groups.section(metrics, order, run.data, pictured) if is_scored else "",
         gaps=gaps.section(metrics) if is_scored else None,
-        gallery=_gallery(run, metrics, found) if images else None,
+        gallery=gallery_of(run, metrics, found) if images else None,
         confusions=_confusions,
         max_rows=TABLE_CELLS // max(len(metrics["methods"]), 8),
     )
@@ -73,10 +73,11 @@ def _confusions(matrix: list[list[int]]) -> list[tuple[int, int, int]]:
     return [(int(labels[i]), int(predicted[i]), int(counts[i])) for i in order]
 
 
-def _gallery(run: Run, metrics: Json, found: Found | None) -> Json:
+def gallery_of(run: Run, metrics: Json, found: Found | None, only: int | None = None) -> Json:
+    """What gallery.html shows; with `only`, just the mistakes in that many groups."""
     examples, scored = Examples(run, metrics, found), metrics["samples"]["scored"]
-    strips = examples.mistakes() if scored else examples.confident()
-    changes = examples.changes() if scored else {}
+    strips = examples.mistakes()[:only] if scored else examples.confident()
+    changes = examples.changes() if scored and not only else {}
     every = [*strips, *(strip for pair in changes.values() for strip in pair)]
     uris = gallery.thumbnails(run.data.picture, [strip.thumbnails() for strip in every])
     return {

@@ -15,8 +15,11 @@ MAX_TEXT = 300  # characters
 
 
 @cache  # compiling takes longer than rendering, and W&B gets a page of its own
-def template(name: str) -> Template:
-    environment = templates(FOLDER, trim_blocks=True, lstrip_blocks=True, finalize=_shortened)
+def template(name: str, *folders: Path) -> Template:
+    """From here or from further `folders`, whose templates may include ours."""
+    environment = templates(
+        [*folders, FOLDER], trim_blocks=True, lstrip_blocks=True, finalize=_shortened
+    )
     environment.globals["wording"] = wording
     environment.filters |= {
         "percent": percent,

@@ -43,6 +43,15 @@ def print_results(run: Run, metrics: Json) -> None:
     screen.say(f"Results: {run.config.output_dir} (report.html {contents} your images)", wrap=False)
 
 
+def print_groups(screen: Screen, headline: Headline) -> None:
+    """Only the groups by which the methods are judged, and the answers."""
+    if not headline.worst.is_found:
+        _groups(screen, headline.metrics)
+    _found(screen, headline.metrics)
+    screen.say()
+    screen.say(" ".join(headline.sentences()))
+
+
 def _answers(screen: Screen, headline: Headline) -> None:
     screen.say(" ".join(headline.sentences()))
     if also := headline.also_found():

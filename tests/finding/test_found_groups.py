@@ -239,7 +239,7 @@ def test_a_failed_search_keeps_the_results(monkeypatch, caplog):
     run = planted()
     monkeypatch.setattr(search, "clusters", lambda *_: 1 / 0)
     monkeypatch.setattr(pipeline.log, "propagate", True)
-    found, metrics = pipeline._with_groups(run, evaluate(run))
+    found, metrics = pipeline.with_groups(run, evaluate(run))
     assert found is None and metrics == evaluate(run) | {"found_groups": None, "found_on": None}
     assert "division by zero" in caplog.text
 

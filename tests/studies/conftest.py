@@ -82,8 +82,8 @@ def encoding_gives(monkeypatch):
     def patch(data):
         asked = []
 
-        def encode(config, methods, splits):
-            asked.append({*splits, *(split for method in methods for split in method.pool)})
+        def encode(config, methods, splits, more=()):
+            asked.append({*splits, *more, *(split for method in methods for split in method.pool)})
             return data
 
         monkeypatch.setattr("lightning_clip.pipeline.encode", encode)

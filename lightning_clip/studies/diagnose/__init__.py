@@ -1,1 +1,1 @@
-"""The diagnose command: why zero-shot fails on a group."""
+"""The diagnose command: where a method fails, why, and what to do."""

@@ -1,19 +1,25 @@
-"""diagnose: why zero-shot fails, as a page, as sentences and in W&B."""
+"""diagnose: where a method fails, what to do about it, and why it fails."""
 
 from base64 import b64encode
+from datetime import date
 from pathlib import Path
 
 from lightning_clip import pipeline
 from lightning_clip.config.run import Config
+from lightning_clip.data.locations import last_part
+from lightning_clip.finding.naming import Namer
 from lightning_clip.finding.vocabulary import OWN, Vocabulary, own_words
 from lightning_clip.methods.registry import make_method
-from lightning_clip.report import tracking
+from lightning_clip.report import found, page, terminal, tracking, wording
 from lightning_clip.report.canvas import save_figure
 from lightning_clip.report.folder import check_output, saving
-from lightning_clip.report.formatting import Screen, templates
+from lightning_clip.report.formatting import Screen
+from lightning_clip.report.templating import stylesheet, template
 from lightning_clip.studies.diagnose import figures, positions
-from lightning_clip.studies.diagnose.mistakes import error_words, rivalry
-from lightning_clip.studies.diagnose.subject import MIN_IMAGES, Finding, Subject
+from lightning_clip.studies.diagnose.fixes import NAMED, PLAIN, fixes
+from lightning_clip.studies.diagnose.mistakes import error_words, one_answer, rivalry
+from lightning_clip.studies.diagnose.subject import Finding, Subject, require_labels
+from lightning_clip.studies.diagnose.trial import Trial, explained_method, lineup_of
 from lightning_clip.utils.ownership import in_folder
 from lightning_clip.utils.save import save_json, save_text
 from lightning_clip.utils.versions import REPORTS_VERSION
@@ -27,34 +33,38 @@ DRAW = {
     "distance_from_mean": figures.distance_from_mean,
     "mahalanobis": figures.mahalanobis,
 }
-FILES = in_folder(
-    "diagnose", PAGE, *(f"{n}.{kind}" for n in DRAW for kind in ("json", "pdf", "png"))
-)
+FIGURES = [f"{name}.{kind}" for name in DRAW for kind in ("json", "pdf", "png")]
+FILES = in_folder("diagnose", PAGE, PLAIN, NAMED, *FIGURES)
+GROUPS_LISTED, GROUPS_PICTURED = 8, 2
 
 
 def run(config: Config) -> None:
-    own = own_words(config.diagnose)
+    has_own_words, explained = bool(own_words(config.diagnose)), explained_method(config)
+    lineup = lineup_of(config, [explained])
     check_output(config, FILES)
     tracking.check(config)
     dat = make_method("dat", config.settings.get("dat", {}))
-    splits = list(dict.fromkeys([*dat.pool, "val", config.data.evaluate]))
-    data = pipeline.encode(config, [], splits)
+    pools = [*dat.pool, "train", "val"]
+    data = pipeline.encode(config, lineup.named, [config.data.evaluate], pools)
     if data is None:
         return
-    subject = Subject(data, config.data.evaluate, dat)
-    words = Vocabulary.of(data, config.diagnose)
-    findings = diagnose(subject, words.only(OWN) if own else words)
-    summary = headline(subject)
+    require_labels(data, config.data.evaluate)
+
+    namer = Namer(data, config)
+    trial = Trial.of(config, data, explained, fixes(config, data, explained, namer))
+    subject = Subject(trial.run, explained, dat, trial.found)
+    findings = diagnose(subject, namer.vocabulary.only(OWN) if has_own_words else namer.vocabulary)
+
     with saving(config, FILES, data) as (config, staged):
-        write_findings(findings, summary, Path(config.model.name).name, staged / "diagnose")
-    folder = config.output_dir / "diagnose"
+        folder = config.output_dir / "diagnose"
+        write_files(trial, findings, folder, staged / "diagnose")
     log_findings(findings, config, folder)
-    print_findings(findings, summary, folder)
+    print_findings(trial, findings, folder)
 
 
 def diagnose(subject: Subject, words: Vocabulary) -> list[Finding]:
     return [
-        error_words(subject.data, words),
+        error_words(subject.run, subject.method, words),
         rivalry(subject),
         positions.pca(subject),
         positions.modality_gap(subject),
@@ -63,48 +73,68 @@ def diagnose(subject: Subject, words: Vocabulary) -> list[Finding]:
     ]
 
 
-def headline(subject: Subject) -> str:
-    accuracy, worst = subject.accuracy, subject.worst
-    kind = "group" if subject.task.attributes else "class"
-    if accuracy[worst] > min(accuracy.values()):
-        kind += f" with {MIN_IMAGES} images or more"
-    return (
-        f"Zero-shot's worst {kind} is {subject.names[worst]}: {accuracy[worst]:.1%} of its "
-        f"{len(subject.members[worst]):,} {subject.split} images are right."
-    )
-
-
-def write_findings(findings: list[Finding], headline: str, model: str, folder: Path) -> None:
+def write_files(trial: Trial, findings: list[Finding], folder: Path, staged: Path) -> None:
+    """Into `staged`, from where they will move to `folder`."""
     pictures = {}
     for finding in findings:
-        stem = folder / finding.name
+        stem = staged / finding.name
         save_json(stem.with_suffix(".json"), vars(finding))
         if finding.numbers:
             png = save_figure(DRAW[finding.name], finding.numbers, stem)
             pictures[finding.name] = b64encode(png.read_bytes()).decode()
-    template = templates(Path(__file__).parent).get_template(PAGE)
-    page = template.render(
+    for fix in trial.advice.fixes:
+        save_text(staged / fix.file, fix.text)
+    save_text(staged / PAGE, render(trial, findings, pictures, folder))
+
+
+def render(trial: Trial, findings: list[Finding], pictures: dict[str, str], folder: Path) -> str:
+    run, metrics, advice = trial.run, trial.metrics, trial.advice
+    config, order = run.config, [advice.model, *advice.rivals]
+    images = config.report.images
+    return template(PAGE, Path(__file__).parent).render(
+        metrics=metrics,
+        methods=metrics["methods"],
+        baseline=advice.model,
+        order=order,
+        answer=advice,
+        here=folder,
+        gaps=None,
+        one_answer=one_answer(metrics, advice.model),
+        found=found.section(metrics, order, run.data, trial.found if images else None),
+        lowest=wording.lowest_groups(metrics, advice.model, GROUPS_LISTED),
+        gallery=page.gallery_of(run, metrics, trial.found, GROUPS_PICTURED) if images else None,
         findings=findings,
-        headline=headline,
-        model=model,
-        version=REPORTS_VERSION,
         pictures=pictures,
+        source=[last_part(config.data.source or ""), last_part(config.model.name), date.today()],
+        style=stylesheet(),
+        version=REPORTS_VERSION,
     )
-    save_text(folder / PAGE, page)
 
 
-def print_findings(findings: list[Finding], headline: str, folder: Path) -> None:
-    screen = Screen()
-    screen.say(headline)
+def print_findings(trial: Trial, findings: list[Finding], folder: Path) -> None:
+    screen, advice = Screen(), trial.advice
+    screen.say(f"Where {advice.model} fails: accuracy (%), with 95% intervals", "bold")
+    terminal.print_groups(screen, advice)
+    if sentence := one_answer(trial.metrics, advice.model):
+        screen.say(sentence)
+    screen.say()
+    screen.say("What to do", "bold")
+    for step in advice.steps(folder):
+        screen.say(step.text)
+        if step.code:
+            screen.say(f"  {step.code}", wrap=False)  # so that it can be copied
+            screen.say(advice.fixes[0].about)
     for finding in findings:
         screen.say()
         screen.say(finding.title, "bold")
         screen.say(finding.sentence)
     screen.say()
-    screen.say(f"Figures: {folder / PAGE}", wrap=False)
+    contents = "some" if trial.run.config.report.images else "none"
+    screen.say(f"Page: {folder / PAGE} (it contains {contents} of your images)", wrap=False)
 
 
 def log_findings(findings: list[Finding], config: Config, folder: Path) -> None:
+    """The page and the configs stay here, since they hold images and paths."""
     plots = {f"diagnose/{f.name}": folder / f"{f.name}.png" for f in findings if f.numbers}
     numbers = [folder / f"{finding.name}.json" for finding in findings]
     tracking.send(config, tracking.Entry("diagnose", plots=plots, artifacts={"diagnose": numbers}))

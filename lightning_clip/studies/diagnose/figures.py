@@ -45,11 +45,11 @@ def words(numbers: Numbers) -> Figure:
         axes.margins(x=0.16)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.tick_params(axis="y", length=0)
-        counts = f"{entry['errors']:,} errors in {entry['count']:,}"
+        counts = f"{entry['errors']:,} {numbers['compared']} in {entry['count']:,}"
         axes.set_title(f"{short(entry['class'], 34)}\n{counts}", size=8)
     shown, total = len(classes) - len(together), len(numbers["classes"])
     scope = f" {shown} of {total:,} classes." if total > shown else ""
-    legend = "Mean cosine to the word: errors minus the rest.\nLabels give the AUC"
+    legend = f"Mean cosine to the word: {numbers['compared']} minus the rest.\nLabels give the AUC"
     figure.supxlabel(f"{legend}; grey could be chance.{scope}", size=8)
     return figure
 
@@ -72,12 +72,14 @@ def rivalry(numbers: Numbers) -> Figure:
         bins = np.histogram_bin_edges(values, count).tolist()
         for side, colour in zip(values, (BLUE, RED), strict=True):
             axes.hist(side, bins, histtype="stepfilled", fc=(colour, 0.35), ec=colour, lw=0.9)
-        axes.set(xlabel=caption, title=f"Own group wins {numbers['own_wins'][name]:.0%}")
+        axes.set(
+            xlabel=caption, title=f"Own {numbers['noun']} wins {numbers['own_wins'][name]:.0%}"
+        )
         axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.xaxis.set_major_locator(MaxNLocator(4))
     panels[0].set_ylabel("Images")
     keys = [Patch(fc=(colour, 0.35), ec=colour) for colour in (BLUE, RED)]
-    labels = [f"own group: {short(numbers['own'])}", f"rival: {short(numbers['rival'])}"]
+    labels = [f"own: {short(numbers['own'])}", f"rival: {short(numbers['rival'])}"]
     figure.legend(keys, labels, loc="outside upper center", ncols=2)
     return figure
 
@@ -85,7 +87,7 @@ def rivalry(numbers: Numbers) -> Figure:
 def pca(numbers: Numbers) -> Figure:
     figure = new_figure(3.6)
     axes = figure.subplots()
-    _legend(figure, _clouds(axes, numbers["groups"]))
+    _legend(figure, _clouds(axes, numbers["groups"]), numbers)
     first, second = numbers["variance"]
     axes.set_xlabel(f"First component ({first:.1%} of the variance)")
     axes.set_ylabel(f"Second component ({second:.1%})")
@@ -107,7 +109,7 @@ def modality_gap(numbers: Numbers) -> Figure:
     axes.annotate(f"gap {gap:.2f}", (gap / 2, 0), (0, 4), textcoords="offset points", ha="center")
     axes.set_xlabel("From the mean image towards the mean prompt")
     axes.set_ylabel("The images' first component across the gap")
-    _legend(figure, keys)
+    _legend(figure, keys, numbers)
     return figure
 
 
@@ -125,7 +127,7 @@ def distance_from_mean(numbers: Numbers) -> Figure:
     axes.use_sticky_edges = False
     axes.set_ylim(len(groups) - 0.4, -0.6)
     axes.set_xlabel("Angle to the mean image, in degrees (median, quartiles, 5% and 95%)")
-    axes.set_title(_scope(len(groups), len(numbers["groups"])))
+    axes.set_title(_scope(len(groups), numbers))
     axes.grid(axis="x")
     return figure
 
@@ -153,8 +155,8 @@ def mahalanobis(numbers: Numbers) -> Figure:
     axes.set_xticks(range(len(names)), names, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(groups)), [f"{short(g['group'])}, n = {g['pool']:,}" for g in groups])
     kinds = ", ".join(dict.fromkeys(prompt["kind"] for prompt in prompts))
-    axes.set_xlabel(f"Prompts ({kinds}); outlined where true of the group")
-    axes.set_title(_scope(len(groups), len(numbers["groups"])))
+    axes.set_xlabel(f"Prompts ({kinds}); outlined where true of the row")
+    axes.set_title(_scope(len(groups), numbers))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     figure.colorbar(cells, label="Distance", pad=0.02).outline.set_visible(False)
@@ -182,9 +184,9 @@ def _clouds(axes: Axes, groups: list[Numbers]) -> list[Line2D]:
     ]
 
 
-def _legend(figure: Figure, keys: list[Line2D]) -> None:
+def _legend(figure: Figure, keys: list[Line2D], numbers: Numbers) -> None:
     labels = [str(key.get_label()) for key in keys]
-    title = "Zero-shot accuracy"
+    title = f"{numbers['of'].capitalize()},\nwith the accuracy of {short(numbers['method'], 20)}"
     figure.legend(keys, labels, loc="outside right upper", title=title, alignment="left")
 
 
@@ -192,5 +194,6 @@ def _with_accuracy(group: Numbers) -> str:
     return f"{short(group['group'])} ({group['accuracy']:.0%})"
 
 
-def _scope(shown: int, total: int) -> str:
-    return f"The {shown} worst of {total:,} groups" if shown < total else ""
+def _scope(shown: int, numbers: Numbers) -> str:
+    total, kind = len(numbers["groups"]), numbers["of"]
+    return f"The {shown} worst of {total:,} {kind}" if shown < total else kind.capitalize()

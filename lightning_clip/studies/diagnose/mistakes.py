@@ -1,41 +1,93 @@
-"""Zero-shot's mistakes: the words that go with them, and the worst group's rival."""
+"""A method's mistakes: the words that go with them, and the worst group's rival."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from lightning_clip.embedding.encoded import Encoded
+from lightning_clip.config.section import SPLITS
+from lightning_clip.embedding.encoded import BATCH_SIZE, Encoded, Run
 from lightning_clip.finding.vocabulary import Vocabulary
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.metrics.breakdown import auroc
+from lightning_clip.methods.running import score_method
+from lightning_clip.metrics.breakdown import auroc, margins
+from lightning_clip.metrics.schema import Json
 from lightning_clip.studies.diagnose.subject import Finding, Subject
 
-WORDS_TITLE = "Words that go with the errors"
-RIVALRY_TITLE = "The worst group against its rival"
+ERRORS, HARDEST = "errors", "hardest images"  # what is compared with the rest of its class
+NEARLY_ALL, MOST = 0.98, 0.9  # of the answers, and of the labels
 
+NO_COST = {"accuracy_nearest_fifth": None, "accuracy_rest": None}
 MIN_SIDE = 3  # errors, and images without one, that a class needs
 FALSE_ALARMS = 0.05  # the chance that any word of any class is called clear by luck
 CLASSES_NAMED = 3
 CHUNK = 256  # words whose cosines are held at a time
 
 
-def error_words(data: Encoded, vocabulary: Vocabulary) -> Finding:
+def one_answer(metrics: Json, method: str) -> str | None:
+    """What to say of a method that answers one class nearly throughout, where the labels do not."""
+    result = metrics["methods"][method]
+    counts = np.array(result["confusion"])
+    answers, label = counts.sum(0) / counts.sum(), int(counts.sum(0).argmax())
+    if answers[label] < NEARLY_ALL or counts[label].sum() / counts.sum() > MOST:
+        return None
+    share = "all" if answers[label] == 1 else f"{answers[label]:.1%}"
+    cause = (
+        "That class's prompt lies nearer to all of them, whatever they show. Reword "
+        "task.class_prompts, or learn from labels."
+        if method == "zero_shot"
+        else "Mend that first, since no cue explains it."
+    )
+    return f"{method} answers “{metrics['classes'][label]}” for {share} of the images. {cause}"
+
+
+def error_words(run: Run, method: str, vocabulary: Vocabulary) -> Finding:
     """Users act on this ranking, so it leaves the test split alone unless that gives none."""
-    words, texts = vocabulary.words, vocabulary.embeddings
-    for splits in (["train", "val"], ["train", "val", "test"]):
+    data, fitted = run.data, run.methods.get(method)
+    # On the images that it learnt from, a model's errors are too few, and not typical.
+    seen = ("train",) if fitted is None else fitted.pool if "class" in fitted.uses else ()
+    unseen = [split for split in SPLITS if split not in seen or split == run.config.data.evaluate]
+    choices = [splits for splits in ([s for s in unseen if s != "test"], unseen) if splits]
+    judges = {ERRORS: _errors} | ({HARDEST: _hardest} if fitted else {})
+    for (compared, judge), splits in product(judges.items(), choices if vocabulary.words else []):
         rows = data.rows(splits)
-        rows = rows[data.column("label", rows) != UNKNOWN]
-        numbers = _rank_classes(data, rows, words, texts)
+        rows, wrong = judge(run, method, rows[data.column("label", rows) != UNKNOWN])
+        numbers = _rank_classes(data, rows, wrong, vocabulary)
         if numbers["classes"]:
             present = set(data.table["split"].iloc[rows.numpy()])
             numbers["splits"] = [split for split in splits if split in present]
-            return Finding("words", WORDS_TITLE, _words_sentence(numbers), numbers)
-    reason = f"no class has {MIN_SIDE} zero-shot errors and {MIN_SIDE} right answers"
-    return Finding.not_drawn("words", WORDS_TITLE, reason)
+            numbers["compared"] = compared
+            if compared == HARDEST:  # they are no errors, so their share is no accuracy
+                numbers["classes"] = [entry | NO_COST for entry in numbers["classes"]]
+            title = f"Words that go with the {compared}"
+            return Finding("words", title, _words_sentence(numbers), numbers)
+    reason = f"no class has {MIN_SIDE} errors and {MIN_SIDE} right answers"
+    reason = reason if vocabulary.words else "each of your words names a class"
+    return Finding.not_drawn("words", f"Words that go with the {ERRORS}", reason)
+
+
+def _errors(run: Run, method: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows that have a prediction, and whether it is wrong."""
+    predicted = run.predict(method, rows)
+    known = predicted != UNKNOWN
+    return rows[known], (predicted != run.data.column("label", rows))[known]
+
+
+def _hardest(run: Run, method: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each class is all right or all wrong, the fifth that it scores lowest stands in."""
+    data, fitted = run.data, run.methods[method]
+    rows = rows[data.can_score(fitted, rows)]
+    labels, leads = data.column("label", rows), [torch.empty(0)]
+    for part in filter(len, rows.split(BATCH_SIZE)):
+        scores = score_method(fitted, data.queries_of(fitted, part), len(data.task.classes), 0)
+        leads.append(margins(scores).gather(0, data.column("label", part)[None])[0])
+    ranks = pd.Series(torch.cat(leads).numpy()).groupby(labels.numpy()).rank(pct=True)
+    return rows, torch.tensor(ranks.to_numpy() <= 1 / 5)
 
 
 @dataclass(frozen=True)
@@ -63,15 +115,17 @@ class _Ranking:
         }
 
 
-def _rank_classes(data: Encoded, rows: Tensor, words: list[str], texts: Tensor) -> dict[str, Any]:
+def _rank_classes(
+    data: Encoded, rows: Tensor, is_wrong: Tensor, vocabulary: Vocabulary
+) -> dict[str, Any]:
     """Classes with a clear word come first, and among them those with the lowest accuracy."""
-    labels = data.column("label", rows)
+    labels, words, texts = data.column("label", rows), vocabulary.words, vocabulary.embeddings
     tests = len(words) * (len(data.task.classes) + 1)
     rankings, classes = [], []
     for label, name in enumerate(data.task.classes):
         own = rows[labels == label]
         images = data.embeddings[own]
-        wrong = ((images @ data.prompts.classes.T).argmax(1) != label).numpy()
+        wrong = is_wrong[labels == label].numpy()
         if min(wrong.sum(), (~wrong).sum()) >= MIN_SIDE:
             gaps = (texts @ (images[wrong].mean(0) - images[~wrong].mean(0))).numpy()
             cosines = (row for part in texts.split(CHUNK) for row in (part @ images.T).numpy())
@@ -108,23 +162,37 @@ def _pooled(rankings: list[_Ranking]) -> _Ranking:
 
 
 def _clear_words(entry: dict[str, Any]) -> list[str]:
-    return [word["word"] for word in entry["words"][:3] if word["clear"]]
+    return [word["word"].removeprefix("with ") for word in entry["words"][:3] if word["clear"]]
 
 
 def _words_sentence(numbers: dict[str, Any]) -> str:
     clear = [entry for entry in numbers["classes"] if entry["clear"]]
+    compared = numbers["compared"]
     sentences = [
         f"The errors on {entry['class']} go with {_quoted(_clear_words(entry))}: accuracy is "
         f"{entry['accuracy_nearest_fifth']:.0%} on the fifth of its images nearest to "
         f"{_quoted(_clear_words(entry)[:1])}, and {entry['accuracy_rest']:.0%} on the rest."
+        if compared == ERRORS
+        else f"Those of {entry['class']} go with {_quoted(_clear_words(entry))}."
         for entry in clear[:CLASSES_NAMED]
     ]
     if len(clear) > CLASSES_NAMED:
         sentences.append(f"In all, {len(clear):,} classes have such a word.")
     if (together := numbers["together"]) and together["clear"]:
-        sentences.append(f"Over all classes, the errors go with {_quoted(_clear_words(together))}.")
-    nothing = "No word separates errors better than chance could: try others, or label more images."
-    return f"{' '.join(sentences) or nothing} Measured on {_joined(numbers['splits'])}."
+        words = _quoted(_clear_words(together))
+        sentences.append(f"Over all classes, the {compared} go with {words}.")
+    if not sentences:
+        sentences.append(
+            f"No word separates {compared} better than chance could: try others, or label more "
+            "images."
+        )
+    if compared == HARDEST:
+        sentences.insert(
+            0,
+            "No class has both errors and right answers to compare, so these are the hardest "
+            "images: the fifth of each class that scores lowest for it.",
+        )
+    return f"{' '.join(sentences)} Measured on {_joined(numbers['splits'])}."
 
 
 def _joined(words: list[str]) -> str:
@@ -140,8 +208,10 @@ def _quoted(words: list[str]) -> str:
 def rivalry(subject: Subject) -> Finding:
     candidates = (group for group in subject.accuracy if group in subject.described)
     own = next((group for group in candidates if len(subject.held_out(group))), None)
+    noun = subject.noun_of(subject.worst if own is None else own)
+    title = f"The worst {noun} against its rival"
     if own is None:
-        return Finding.not_drawn("rivalry", RIVALRY_TITLE, subject.why_not_described)
+        return Finding.not_drawn("rivalry", title, subject.why_not_described)
     rows = subject.held_out(own)
     images = subject.data.embeddings[rows]
     pool = subject.data.pool_of(subject.dat, torch.cat(subject.pool.members).sort().values)
@@ -160,6 +230,7 @@ def rivalry(subject: Subject) -> Finding:
     numbers = {
         "own": subject.names[own],
         "rival": subject.names[rival],
+        "noun": noun,
         "count": len(rows),
         "estimator": dat.estimator,
         "own_wins": wins,
@@ -172,24 +243,24 @@ def rivalry(subject: Subject) -> Finding:
     if own != subject.worst:
         worst, source = subject.names[subject.worst], subject.pool.source
         sentence += f" {worst} does worse, but has too few images in {source}."
-    return Finding("rivalry", RIVALRY_TITLE, sentence, numbers)
+    return Finding("rivalry", title, sentence, numbers)
 
 
 def _rivalry_sentence(numbers: dict[str, Any]) -> str:
-    wins = numbers["own_wins"]
+    wins, noun = numbers["own_wins"], numbers["noun"]
     change = 100 * (wins["dat"] - wins["cosine"])
     effect = "helps" if change >= 1 else "hurts" if change <= -1 else "makes no difference to"
     return (
         f"Of {numbers['count']:,} images of {numbers['own']}, {wins['cosine']:.0%} are nearer to "
         f"their own prompt than to that of {numbers['rival']}, {wins['density']:.0%} are denser "
-        f"among their own group's references (lower {numbers['estimator'].upper()}), and "
-        f"{wins['dat']:.0%} get the higher DAT score from their own group: weighing by density "
-        f"{effect} this group."
+        f"among their own {noun}'s references (lower {numbers['estimator'].upper()}), and "
+        f"{wins['dat']:.0%} get the higher DAT score from their own {noun}: weighing by density "
+        f"{effect} this {noun}."
     )
 
 
 def _rival(subject: Subject, own: int, predictions: Tensor, nearness: list[float]) -> int:
-    """Of the class that zero-shot most often answers wrongly, the group with the same attribute."""
+    """Of the commonest wrong answer, the group with the same attribute."""
     votes = predictions.bincount(minlength=len(subject.task.classes)).tolist()
     others = (g for g in subject.described if subject.label_of(g) != subject.label_of(own))
 

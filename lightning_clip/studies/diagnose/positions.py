@@ -24,22 +24,31 @@ def pca(subject: Subject) -> Finding:
     axes, shares = principal_axes(images)
     plane = data.embeddings @ axes.T - images.mean(0) @ axes.T
     explained = {"class": explained_by(plane[rows], data.column("label", rows))}
-    if subject.task.attributes:
+    if subject.noun == "group":
         explained["attribute"] = explained_by(plane[rows], data.column("attribute", rows))
+    elif subject.noun == "found group":  # these have no values in common, and lie within classes
+        sizes = torch.tensor(list(map(len, subject.members)))
+        of_groups = explained_by(plane[rows], torch.repeat_interleave(sizes))
+        explained["split into found groups"] = max(of_groups - explained["class"], 0)
     strongest = max(explained, key=explained.__getitem__)
     if explained[strongest] < SEPARATES:
-        reading = "the groups overlap here: the images differ most in something else"
+        reading = f"the {subject.nouns} overlap here: the images differ most in something else"
     elif strongest == "class":
         reading = "the class is what stands out to the model"
     else:
-        reading = "the attribute stands out to the model more than the class does"
+        reading = f"the {strongest} stands out to the model more than the class does"
     parts = " and ".join(f"the {name} accounts for {v:.0%}" for name, v in explained.items())
     return Finding(
         "pca",
         "The images on their first two principal components",
         f"This plane holds {shares.sum():.0%} of the variance of the {len(rows):,} {subject.split} "
         f"embeddings. Within it {parts}, so {reading}.",
-        {"variance": shares.tolist(), "explained_by": explained, "groups": _clouds(subject, plane)},
+        subject.legend
+        | {
+            "variance": shares.tolist(),
+            "explained_by": explained,
+            "groups": _clouds(subject, plane),
+        },
     )
 
 
@@ -69,7 +78,8 @@ def modality_gap(subject: Subject) -> Finding:
         f"The mean image and the mean prompt are {gap.norm():.2f} apart on a sphere of radius 1. "
         f"The mean cosine is {cosines['image_image']:.2f} between two images and "
         f"{cosines['image_prompt']:.2f} between an image and a prompt, {reading}.",
-        {
+        subject.legend
+        | {
             "gap": float(gap.norm()),
             "mean_cosine": cosines,
             "groups": _clouds(subject, embeddings @ axes - centre @ axes),
@@ -95,25 +105,25 @@ def distance_from_mean(subject: Subject) -> Finding:
         f"{group['group']} ({group['degrees'][MEDIAN]:.1f}°)"
         for group in (ranking[0], ranking[-1], groups[0])
     )
-    place = ranking.index(groups[0]) + 1
+    place, noun = ranking.index(groups[0]) + 1, subject.noun_of(subject.worst)
     reading = (
-        "the group that zero-shot gets most wrong is also the least typical"
+        f"the {noun} that {subject.method} gets most wrong is also the least typical"
         if place == 1
-        else f"the worst group, {worst}, is number {place} of {len(groups)} from the far end, "
+        else f"the worst {noun}, {worst}, is number {place} of {len(groups)} from the far end, "
         "so distance alone does not explain its errors"
     )
     return Finding(
         "distance_from_mean",
-        "Each group's distance from the mean image",
+        f"The distance of the {subject.nouns} from the mean image",
         f"By its median angle to the mean image of {source}, {far} lies furthest out and {near} "
         f"nearest; {reading}.",
-        {"mean_of": source, "quantiles": list(QUANTILES), "groups": groups},
+        subject.legend | {"mean_of": source, "quantiles": list(QUANTILES), "groups": groups},
     )
 
 
 def mahalanobis(subject: Subject) -> Finding:
     source, members = subject.pool
-    title = "Tangent-space Mahalanobis distance from groups to prompts"
+    title = f"Tangent-space Mahalanobis distance from {subject.nouns} to prompts"
     if not subject.described:
         return Finding.not_drawn("mahalanobis", title, subject.why_not_described)
     prompts, texts = _prompts(subject)
@@ -132,9 +142,9 @@ def mahalanobis(subject: Subject) -> Finding:
     return Finding(
         "mahalanobis",
         title,
-        f"Each row measures the prompts in units of one group's own spread in {source}. "
+        f"Each row measures the prompts in units of its own images' spread in {source}. "
         + _intruder(subject, distances),
-        {"pool": source, "prompts": prompts, "groups": groups},
+        subject.legend | {"pool": source, "prompts": prompts, "groups": groups},
     )
 
 
@@ -148,10 +158,12 @@ def _intruder(subject: Subject, distances: dict[int, Tensor]) -> str:
     )
     own, theirs = distances[worst][label], distances[other][label]
     names, prompt = subject.names, f"The {subject.task.classes[label]} prompt"
+    anything = "any other class" if subject.noun == "class" else "any part of another class"
+    foreign = "another class" if subject.noun_of(other) == "class" else "a part of another class"
     if theirs >= own:
         return (
-            f"{prompt} is nearer to {names[worst]} ({own:.1f}) than to any group of another class "
-            f"({names[other]}: {theirs:.1f}), so its position does not explain that group's errors."
+            f"{prompt} is nearer to {names[worst]} ({own:.1f}) than to {anything} "
+            f"({names[other]}: {theirs:.1f}), so its position does not explain those errors."
         )
     sizes = [len(subject.pool.members[group]) for group in (worst, other)]
     caveat = (
@@ -160,7 +172,7 @@ def _intruder(subject: Subject, distances: dict[int, Tensor]) -> str:
         else ""
     )
     return (
-        f"{prompt} is nearer to {names[other]} ({theirs:.1f}), a group of another class, than to "
+        f"{prompt} is nearer to {names[other]} ({theirs:.1f}), {foreign}, than to "
         f"{names[worst]} ({own:.1f}), which it should describe.{caveat}"
     )
 
@@ -169,7 +181,7 @@ def _prompts(subject: Subject) -> tuple[list[dict[str, str]], Tensor]:
     """The prompts of the classes, then of the attributes, then of the groups; and [T, D]."""
     prompts, task = subject.data.prompts, subject.task
     kinds = [("class", task.classes, prompts.classes)]
-    if task.attributes:
+    if task.has_attribute_words:
         kinds.append(("attribute", task.attributes, prompts.attributes))
         kinds.append(("group", subject.names, prompts.groups.flatten(0, 1)))
     described = [{"kind": kind, "name": name} for kind, names, _ in kinds for name in names]
@@ -180,7 +192,9 @@ def _own_prompts(subject: Subject, group: int) -> list[int]:
     """Where `_prompts` lists those that are true of a group."""
     label, attribute = subject.label_of(group), subject.attribute_of(group)
     classes, attributes = len(subject.task.classes), len(subject.task.attributes)
-    return [label, classes + attribute, classes + attributes + group] if attributes else [label]
+    if not subject.task.has_attribute_words:
+        return [label]
+    return [label, classes + attribute, classes + attributes + group]
 
 
 def _clouds(subject: Subject, plane: Tensor) -> list[dict[str, Any]]:

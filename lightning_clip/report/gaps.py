@@ -1,10 +1,12 @@
 """The gaps between a column's values, for people: in a sentence, on the page, and in W&B."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
 
-from lightning_clip.metrics.gaps import strength
+from lightning_clip.metrics.gaps import largest_gaps, strength
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report.formatting import percent, points
 from lightning_clip.report.wording import challengers
@@ -15,7 +17,9 @@ TITLES = {
     "prediction_rate": "Prediction rate",
 }
 COLUMNS = 12  # on the page
-METHODS = 4  # whose gaps are shown in full
+STATED_COLUMNS = 4
+OWN_MODELS = 2  # prediction columns whose gaps are shown in full
+LONGEST_NAME = 40  # characters, in a sentence
 CLASSES = 8  # of each kind, in a table
 VALUES = 8  # the most that a table sets side by side
 
@@ -24,48 +28,81 @@ def chief_methods(metrics: Json) -> list[str]:
     """The user's own models, the baseline, and the best of our other methods."""
     own = [name for name, method in metrics["methods"].items() if method["is_column"]]
     best = [name for name in challengers(metrics) if name not in own][:1]
-    return list(dict.fromkeys([*own[: METHODS - 2], metrics["baseline"], *best]))
+    return list(dict.fromkeys([*own[:OWN_MODELS], metrics["baseline"], *best]))
 
 
-def sentence(metrics: Json, method: str) -> str | None:
-    """The method's largest gap in errors."""
-    if not (gap := metrics["methods"][method]["largest_gap"]):
+def sentence(metrics: Json, method: str, column: str | None = None) -> str | None:
+    """The method's largest gap in errors, in one column or in any."""
+    if not (gap := _largest(metrics, method, column)):
         return None
-    column, (least, most) = gap["column"], gap["interval"]
+    method, name = _cut(method), _column(gap["column"])
     high, low = (
-        f"{_value(column, gap[e]['value'])} ({percent(gap[e]['rate'])}%)" for e in ("high", "low")
+        f"{_cut(short(gap['column'], end['value']))!r} ({percent(end['rate'])}%)"
+        for end in (gap["high"], gap["low"])
     )
-    finding = (
-        f"{_deed(gap, metrics['classes'])} {percent(gap['gap'])} points more often where {column} "
-        f"is {high} than where it is {low}"
-    )
+    least, most = gap["interval"]
     if gap["clear"]:
-        return f"{method} {finding}; the true gap is {percent(least)} to {percent(most)} points."
-    if not gap["gap"]:
-        return f"{method} has no gap in errors on these images."
+        return (
+            f"{method} {_deed(gap, metrics['classes'])} {percent(gap['gap'])} points more often "
+            f"where {name} is {high} than where it is {low}; the true gap is probably "
+            f"{percent(least)} to {percent(most)} points."
+        )
+    scope = f" by {name}" if column or len(metrics["gaps"]) == 1 else ""
     return (
-        f"{method} has no clear gap in errors. It {finding}, but that may be chance: "
-        f"the true gap is {points(least)} to {points(most)} points."
+        f"{method} has no clear gap in errors{scope}. The nearest to one is "
+        f"{percent(gap['gap'])} points ({points(least)} to {points(most)}), "
+        f"between {high} and {low}, in how often it {_deed(gap, metrics['classes'])}."
     )
+
+
+def _largest(metrics: Json, method: str, column: str | None) -> Json | None:
+    if column is None:
+        return metrics["methods"][method]["largest_gap"]
+    alone = {column: metrics["gaps"][column]}
+    return largest_gaps(alone, method, metrics["classes"])["largest_gap"]
+
+
+def _ranked_columns(metrics: Json, method: str) -> list[str]:
+    """That of the method's largest gap first."""
+    gaps = {column: _largest(metrics, method, column) for column in metrics["gaps"]}
+    return sorted(gaps, key=lambda column: -strength(gap) if (gap := gaps[column]) else math.inf)
 
 
 def _deed(gap: Json, classes: list[str]) -> str:
-    label = gap["class"]
+    label, others = _cut(gap["class"]), [name for name in classes if name != gap["class"]]
     if gap["kind"] == "recall":
-        return f"recognises {label!r} images"
-    others = [name for name in classes if name != label]
+        return f"gets {label!r} images right"
     if len(others) == 1:
-        return f"calls {others[0]!r} images {label!r}"
+        return f"calls {_cut(others[0])!r} images {label!r}"
     return f"calls images of other classes {label!r}"
 
 
-def _value(column: str, value: str) -> str:
-    """A bin's name starts with its column's."""
-    return repr(short(column, value))
+def _column(name: str) -> str:
+    return "the attribute" if name == "attribute" else _cut(name)
+
+
+def _cut(name: str) -> str:
+    return name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}..."
 
 
 def short(column: str, value: str) -> str:
-    return value.removeprefix(f"{column} ") if any(map(str.isdigit, value)) else value
+    """A bin's name without its column's, which stands beside it."""
+    rest = value.removeprefix(f"{column} ")
+    return rest if "under " in rest or rest.endswith(" and over") else value
+
+
+def findings(metrics: Json, method: str) -> list[str]:
+    """The largest gap, and then other columns' clear ones, which it must not hide."""
+    columns = _ranked_columns(metrics, method)[:STATED_COLUMNS]
+    clear = [c for c in columns[1:] if (gap := _largest(metrics, method, c)) and gap["clear"]]
+    return list(filter(None, (sentence(metrics, method, column) for column in [None, *clear])))
+
+
+def _heading(columns: list[str]) -> str:
+    *others, last = map(_cut, columns)
+    if len(columns) > STATED_COLUMNS:
+        return f"Gaps by {len(columns)} columns"
+    return f"Gaps by {' and '.join(filter(None, [', '.join(others), last]))}"
 
 
 def section(metrics: Json) -> Json | None:
@@ -73,14 +110,14 @@ def section(metrics: Json) -> Json | None:
     if not metrics["gaps"]:
         return None
     chief = chief_methods(metrics)
-    lead = metrics["methods"][chief[0]]["largest_gap"]
-    # The column of the first sentence comes first, and is open.
-    names = sorted(metrics["gaps"], key=lambda name: not lead or name != lead["column"])
+    columns = _ranked_columns(metrics, chief[0])[:COLUMNS]
     return {
-        "sentences": [text for name in chief if (text := sentence(metrics, name))],
+        "heading": _heading(list(metrics["gaps"])),
+        "sentence": partial(sentence, metrics),
+        "sentences": findings(metrics, chief[0]),
         "titles": TITLES,
         "short": short,
-        "tables": {name: _table(metrics["gaps"][name], chief) for name in names[:COLUMNS]},
+        "tables": {name: _table(metrics["gaps"][name], chief) for name in columns},
     }
 
 

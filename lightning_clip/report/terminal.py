@@ -56,8 +56,8 @@ def _answers(screen: Screen, headline: Headline) -> None:
     screen.say(" ".join(headline.sentences()))
     if also := headline.also_found():
         screen.say(f"Among found groups: {also}")
-    if gap := gaps.sentence(headline.metrics, headline.model):
-        screen.say(f"Largest gap: {gap}")
+    for place, gap in enumerate(gaps.findings(headline.metrics, headline.model)):
+        screen.say(f"{'Also' if place else 'Largest gap'}: {gap}")
     if headline.metrics.get("found_groups") == {}:
         screen.say(wording.about_found(headline.metrics))
 

@@ -75,17 +75,19 @@ def gap_columns(run: Run, audited: dict[str, Coded], rows: np.ndarray) -> dict[s
 
 
 def audit(
-    names: list[str], audited: dict[str, Coded], scorer: Scorer, correct: dict[str, np.ndarray]
+    names: Json, audited: dict[str, Coded], scorer: Scorer, correct: dict[str, np.ndarray]
 ) -> list[Json]:
     """One entry for each crossing. `audited` and `correct` hold the scored images."""
     groups, task = scorer.groups, scorer.groups.task
     own = {"label": (groups.labels, task.classes)}
     if groups.layout.over != "classes":
         own["attribute"] = (groups.attributes, [*task.attributes, BLANK])
-    further = {name: _with_blank(*audited[name]) for name in names}
+    further = {name: _with_blank(*audited[name]) for name in names["audit"]}
     axes = own | further
+    titles = {"label": names["label"], "attribute": " x ".join(names["attribute"])}
     return [
-        {"columns": list(crossing)} | _breakdown([axes[n] for n in crossing], scorer, correct)
+        {"columns": list(crossing), "title": " x ".join(titles.get(n, n) for n in crossing)}
+        | _breakdown([axes[n] for n in crossing], scorer, correct)
         for crossing in _crossings(list(own), list(further))
     ]
 

@@ -50,7 +50,7 @@ def evaluate(run: Run) -> Json:
     scored = {name: right[groups.scored] for name, right in correct.items()}
     return metrics | {
         "groups": scorer.breakdown.sizes(groups.listed),
-        "audit": audit(metrics["columns"]["audit"], audited, scorer, scored),
+        "audit": audit(metrics["columns"], audited, scorer, scored),
         "gaps": gaps,
         "prompt_sets": probe.prompt_sets(),
         "fine_grained": probe.fine_grained(),

@@ -7,6 +7,7 @@ that could have been picked. All of them then hold at once, whichever is looked 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -17,6 +18,9 @@ from lightning_clip.metrics.schema import SMALL, Json
 
 KINDS = {"recall": (0, 1), "false_positive_rate": (1, -1), "prediction_rate": (1, 0)}
 """The images that a rate is taken over: so many times all, plus so many times the class's own."""
+
+ALL = "(all)"
+"""The class of a gap in accuracy. Among many classes, each alone has too few images to show one."""
 
 CANDIDATES = 8  # for each end of a gap: the values that are most surely high, or low
 LISTED_RATES = 400  # with more classes times values, only the two ends of each gap are listed
@@ -65,8 +69,16 @@ class Column:
     def gaps(self, predictions: np.ndarray, tail: float) -> dict[str, dict[str, Json | None]]:
         """By kind and class. `tail` is each side's chance of error for all of them together."""
         predictions = predictions[self.rows]
-        tail /= max(self._comparisons(), 1)
-        return {kind: self._gaps(kind, predictions, tail) for kind in KINDS}
+        tail /= self._comparisons()
+        found = {kind: self._gaps(kind, predictions, tail) for kind in KINDS}
+        is_wrong = (predictions != self.labels).astype(int)
+        return found | {"accuracy": {ALL: self._as_one_class._gaps("recall", is_wrong, tail)[ALL]}}
+
+    @cached_property
+    def _as_one_class(self) -> "Column":
+        """Accuracy is the recall of a class that all images have."""
+        labels = np.zeros_like(self.labels)
+        return Column((self.values, self.names), labels, self.units, [ALL, "wrong"])
 
     def _counts(self, kind: str) -> np.ndarray:
         every, own = KINDS[kind]
@@ -76,6 +88,7 @@ class Column:
         values = {kind: (self._counts(kind) > 0).sum(0) for kind in KINDS}
         if len(self.classes) == 2:  # the other rates are 1 minus these
             values = {"recall": values["recall"], "prediction_rate": values["prediction_rate"][:1]}
+        values["accuracy"] = np.array([self.sample.size])
         return sum(int((count * (count - 1) // 2).sum()) for count in values.values())
 
     def _by_block(self, classes: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
@@ -180,9 +193,10 @@ def _surest_pair(rate: np.ndarray, below: np.ndarray, above: np.ndarray) -> np.n
 
 def _strength(gap: np.ndarray | float, least: np.ndarray | float) -> np.ndarray:
     """A clear gap counts by the lower end of its interval, so that a few images cannot win by
-    chance. The others come after, by how near they are to being clear.
+    chance. The others come after: the nearer to being clear and the narrower, the sooner.
     """
-    return np.where(least > 0, least, least / np.maximum(gap - least, 1e-12))
+    margin = np.maximum(gap - least, 1e-12)
+    return np.where(least > 0, least, least / margin - margin)
 
 
 def strength(gap: Json) -> float:
@@ -215,7 +229,7 @@ def measure_gaps(
 
 
 def largest_gaps(gaps: dict[str, Json], method: str, classes: list[str]) -> Json:
-    """Of each kind, over all columns and classes; and the larger of the two that are errors."""
+    """Of each kind, over all columns and classes; and the largest of those that are in errors."""
     largest = {
         kind: max(
             (
@@ -228,9 +242,9 @@ def largest_gaps(gaps: dict[str, Json], method: str, classes: list[str]) -> Json
             key=strength,
             default=None,
         )
-        for kind in KINDS
+        for kind in (*KINDS, "accuracy")
     }
-    # With two classes, one's false positives are the other's misses.
-    errors = ["false_positive_rate", "recall"] if len(classes) > 2 else ["false_positive_rate"]
+    # With two classes, one's false positives are the other's misses, and so all the errors.
+    errors = ["false_positive_rate", *(("recall", "accuracy") if len(classes) > 2 else ())]
     found = [gap for kind in errors if (gap := largest[kind])]
     return {"largest_gap": max(found, key=strength, default=None), "largest_gaps": largest}

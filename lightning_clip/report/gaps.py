@@ -15,6 +15,7 @@ TITLES = {
     "recall": "Recall",
     "false_positive_rate": "False-positive rate",
     "prediction_rate": "Prediction rate",
+    "accuracy": "Accuracy",
 }
 COLUMNS = 12  # on the page
 STATED_COLUMNS = 4
@@ -49,7 +50,7 @@ def sentence(metrics: Json, method: str, column: str | None = None) -> str | Non
         )
     scope = f" by {name}" if column or len(metrics["gaps"]) == 1 else ""
     return (
-        f"{method} has no clear gap in errors{scope}. The nearest to one is "
+        f"{method} has no clear gap in errors{scope}. The likeliest is "
         f"{percent(gap['gap'])} points ({points(least)} to {points(most)}), "
         f"between {high} and {low}, in how often it {_deed(gap, metrics['classes'])}."
     )
@@ -70,6 +71,8 @@ def _ranked_columns(metrics: Json, method: str) -> list[str]:
 
 def _deed(gap: Json, classes: list[str]) -> str:
     label, others = _cut(gap["class"]), [name for name in classes if name != gap["class"]]
+    if gap["kind"] == "accuracy":
+        return "is right"
     if gap["kind"] == "recall":
         return f"gets {label!r} images right"
     if len(others) == 1:

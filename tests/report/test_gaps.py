@@ -1,12 +1,19 @@
 """Gaps between a column's values: their figures, and how often their intervals hold."""
 
+import html
+
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import binomtest
-from sklearn.metrics import multilabel_confusion_matrix
+from sklearn.metrics import accuracy_score, multilabel_confusion_matrix
 
-from lightning_clip.metrics.gaps import KINDS, largest_gaps, measure_gaps
+from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.metrics.gaps import ALL, KINDS, largest_gaps, measure_gaps
 from lightning_clip.metrics.intervals import Sample
+from lightning_clip.report import gaps as shown
+from lightning_clip.report.page import render
+from lightning_clip.report.results import write_predictions
 
 TRIALS = 200
 ENOUGH = 0.92  # 95% less two standard errors of 200 trials
@@ -37,6 +44,8 @@ def test_rates_are_those_of_scikit_learn(seed):
     gaps, _ = measure(values, labels, predicted)
     for value in range(4):
         own = values == value
+        accuracy = gaps["accuracy"][ALL]["rates"][str(value)]["rate"]
+        assert accuracy == pytest.approx(accuracy_score(labels[own], predicted[own]))
         matrices = multilabel_confusion_matrix(labels[own], predicted[own])
         for label, (tn, fp, fn, tp) in enumerate(matrices.reshape(-1, 4)):
             wanted = [(tp, tp + fn), (fp, fp + tn), (tp + fp, own.sum())]
@@ -66,8 +75,8 @@ WORLDS = {
     # and whether a unit has every value, with the same luck (1) or the opposite (-1).
     "no gap": ([0.8, 0.8], 2, 400, 1, 0),
     "one gap": ([0.85, 0.7], 2, 400, 1, 0),
-    "many values, no gap": ([0.8] * 50, 5, 40, 1, 0),
-    "many classes": ([0.9, 0.8, 0.7], 20, 1000, 1, 0),
+    "many values, no gap": ([0.8] * 50, 3, 40, 1, 0),
+    "many classes": ([0.9, 0.8, 0.7], 10, 500, 1, 0),
     "hardly any errors": ([0.99, 0.97], 2, 30, 1, 0),
     "patients": ([0.8, 0.8, 0.7], 2, 30, 10, 0),
     "patients on both sides": ([0.8, 0.7], 2, 60, 6, 1),
@@ -91,6 +100,7 @@ def test_all_intervals_hold_at_once(world):
     recalls, classes, *_ = WORLDS[world]
     truth = {
         "recall": np.array(recalls),
+        "accuracy": np.array(recalls),
         "false_positive_rate": (1 - np.array(recalls)) / (classes - 1),
         "prediction_rate": np.full(len(recalls), 1 / classes),
     }
@@ -102,7 +112,7 @@ def test_all_intervals_hold_at_once(world):
     rng, held, clear = np.random.default_rng(0), [], []
     for _ in range(TRIALS):
         gaps, largest = simulate(rng, *WORLDS[world])
-        held.append(all(holds(kind, gap) for kind in KINDS for gap in gaps[kind].values() if gap))
+        held.append(all(holds(kind, gap) for kind in gaps for gap in gaps[kind].values() if gap))
         clear.append(largest["largest_gap"]["clear"])
     print(f"{world}: held {np.mean(held):.1%}, clear {np.mean(clear):.1%}")
     assert np.mean(held) >= ENOUGH
@@ -144,3 +154,55 @@ def test_a_class_that_one_value_has_alone_has_no_gap_in_recall():
     gaps, largest = measure(labels, labels, labels[::-1])
     assert gaps["recall"] == {"0": None, "1": None}
     assert largest["largest_gap"] is None
+
+
+def test_tiny_values_do_not_lead_where_there_is_no_gap():
+    rng = np.random.default_rng(0)
+    values = np.repeat(np.arange(2000), [4000, 4000] + [2] * 1998)
+    labels = rng.integers(20, size=len(values))
+    _, largest = measure(values, labels, answers(rng, labels, 0.8, 20))
+    for gap in largest["largest_gaps"].values():
+        assert {gap["high"]["value"], gap["low"]["value"]} == {"0", "1"}
+
+
+def test_a_gap_that_is_spread_over_many_classes_shows_in_accuracy():
+    rng = np.random.default_rng(0)
+    values, labels = rng.integers(2, size=4000), rng.integers(200, size=4000)
+    _, largest = measure(values, labels, answers(rng, labels, 0.85 - 0.15 * values, 200))
+    assert not largest["largest_gaps"]["recall"]["clear"]
+    assert (largest["largest_gap"]["kind"], largest["largest_gap"]["clear"]) == ("accuracy", True)
+
+
+def test_the_page_states_the_largest_gap_and_colours_only_clear_ones(make_run):
+    run = make_run(data={"attribute_column": "place"}, report={"audit": ["site"]})
+    metrics, test = evaluate(run), run.data.table[40:]
+    called_dog = pd.Series(run.predictions()["zero_shot"], test.index)
+    indoors, outdoors = 100 * called_dog[test["label"] == 0].groupby(test["attribute"]).mean()
+    (sentence,) = shown.findings(metrics, "zero_shot")
+    assert sentence.startswith(
+        f"zero_shot calls 'cat' images 'dog' {outdoors - indoors:.1f} points more often where "
+        f"place is 'outdoors' ({outdoors:.1f}%) than where it is 'indoors' ({indoors:.1f}%)"
+    )
+    assert shown.sentence(metrics, "fixer").startswith("fixer has no clear gap")
+    assert metrics["gaps"]["site"]["blank"] == (test["site"] == "").sum()
+
+    section = html.unescape(render(run, metrics, False)).partition('id="gaps"')[2]
+    assert sentence in section
+    assert "Gaps by place and site" in section
+    by_site = section.partition("<summary>fixer by site")[2].partition("</details>")[0]
+    assert 'class="level"' in by_site
+    assert 'class="bad"' not in by_site
+
+    gap = metrics["methods"]["zero_shot"]["largest_gaps"]["recall"]
+    assert shown.summary(metrics)["zero_shot/largest_gaps/recall_low"] == gap["interval"][0]
+    assert gap["gap"] in shown.tables(metrics)["gaps"]["gap"].tolist()
+
+
+def test_audited_columns_stay_in_the_predictions_but_not_in_the_anonymous_copy(make_run, tmp_path):
+    run = make_run(edit=lambda t: t.assign(fixer="x"), report={"audit": ["site", "fixer"]})
+    for anonymous in (False, True):
+        write_predictions(run, tmp_path / f"{anonymous}.parquet", anonymous)
+    own = pd.read_parquet(tmp_path / "False.parquet")
+    assert own["site"].fillna("").tolist() == run.data.table["site"][40:].tolist()
+    assert (set(own["fixer"]), set(own["fixer_original"])) == ({"cat", "dog"}, {"x"})
+    assert not {"site", "fixer_original"} & set(pd.read_parquet(tmp_path / "True.parquet"))

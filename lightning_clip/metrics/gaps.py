@@ -185,23 +185,24 @@ def _surest_pair(rate: np.ndarray, below: np.ndarray, above: np.ndarray) -> np.n
     highs = np.argsort(below - rate, kind="stable")[:CANDIDATES, None]
     lows = np.argsort(rate + above, kind="stable")[None, :CANDIDATES]
     gaps = rate[highs] - rate[lows]
-    strength = _strength(gaps, gaps - joint_margin(below[highs], above[lows], 0))
+    least = gaps - joint_margin(below[highs], above[lows], 0)
+    most = gaps + joint_margin(above[highs], below[lows], 0)
+    strength = _strength(gaps, least, most)
     high, low = np.unravel_index(np.where(highs == lows, -np.inf, strength).argmax(), gaps.shape)
     pair = np.array([highs[high, 0], lows[0, low]])
     return pair if gaps[high, low] >= 0 else pair[::-1]
 
 
-def _strength(gap: np.ndarray | float, least: np.ndarray | float) -> np.ndarray:
+def _strength(gap: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
     """A clear gap counts by the lower end of its interval, so that a few images cannot win by
     chance. The others come after: the nearer to being clear and the narrower, the sooner.
     """
-    margin = np.maximum(gap - least, 1e-12)
-    return np.where(least > 0, least, least / margin - margin)
+    return np.where(least > 0, least, least / np.maximum(gap - least, 1e-12) - (most - least))
 
 
 def strength(gap: Json) -> float:
     """By which gaps are ranked."""
-    return float(_strength(gap["gap"], gap["interval"][0]))
+    return float(_strength(gap["gap"], *gap["interval"]))
 
 
 def measure_gaps(

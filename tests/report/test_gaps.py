@@ -156,9 +156,10 @@ def test_a_class_that_one_value_has_alone_has_no_gap_in_recall():
     assert largest["largest_gap"] is None
 
 
-def test_tiny_values_do_not_lead_where_there_is_no_gap():
-    rng = np.random.default_rng(0)
-    values = np.repeat(np.arange(2000), [4000, 4000] + [2] * 1998)
+@pytest.mark.parametrize("size", [1, 2, 4, 10])
+def test_tiny_values_do_not_lead_where_there_is_no_gap(size):
+    rng = np.random.default_rng(size)
+    values = np.repeat(np.arange(2000), [4000, 4000] + [size] * 1998)
     labels = rng.integers(20, size=len(values))
     _, largest = measure(values, labels, answers(rng, labels, 0.8, 20))
     for gap in largest["largest_gaps"].values():

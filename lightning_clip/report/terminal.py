@@ -49,7 +49,8 @@ def print_groups(screen: Screen, headline: Headline) -> None:
         _groups(screen, headline.metrics)
     _found(screen, headline.metrics)
     screen.say()
-    screen.say(" ".join(headline.sentences()))
+    for sentence in headline.sentences():
+        screen.say(sentence)
 
 
 def _answers(screen: Screen, headline: Headline) -> None:

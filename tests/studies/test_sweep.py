@@ -220,3 +220,15 @@ def test_the_command_writes_results_and_grouped_runs(make_data, configure, encod
     assert f"--settings.dat.lambda_ {best['lambda_']}" in capsys.readouterr().out
     logs = [path.read_bytes() for path in config.output_dir.glob("wandb/offline-run-*/*.wandb")]
     assert [b"out-sweep" in log and b"worst_group" in log for log in logs] == [True, True]
+
+
+def test_a_worst_class_is_not_called_a_worst_group(make_data, tmp_path, capsys):
+    data = make_data()
+    blank_val = data.table["attribute"].mask(data.table["split"] == "val", -1)
+    result = run(replace(data, table=data.table.assign(attribute=blank_val)), {"k": [2, 6]})
+    write_sweep(result, tmp_path)
+    print_sweep(result, tmp_path)
+    assert "Chosen by the worst class of" in capsys.readouterr().out
+    figure = command.draw_curves(json.loads((tmp_path / "sweep.json").read_text()))
+    labels = {text.get_text() for text in figure.legends[0].get_texts()}
+    assert {"val worst class", "test worst group"} <= labels

@@ -12,7 +12,7 @@ from lightning_clip.report.formatting import counted, percent
 from lightning_clip.report.wording import Worst
 
 LEFT_BEHIND = 0.05
-"""A method whose own worst group is clearly this far below its mean has fixed only a part."""
+"""How far a group must lie below a method's mean, or its class, to be a failure of its own."""
 VAGUE = 0.3
 """A gain whose interval is wider than this, and holds zero, was measured on too few images."""
 
@@ -50,10 +50,28 @@ class Headline:
         return is_alone or self.worst.interval(self.result)[1] < self.result["mean"]
 
     @property
+    def found(self) -> Json | None:
+        """The description of the model's lowest, if that is a found group."""
+        return self.metrics["found_groups"].get(self.contenders[0]) if self.worst.is_found else None
+
+    @property
     def is_class_wide(self) -> bool:
-        """Whether its lowest is a found group that the rest of the class does not clearly beat."""
-        cell = self.result["found_groups"].get(self.contenders[0]) if self.worst.is_found else None
-        return cell is not None and not cell["clearly_worse"]
+        """Whether the whole class is about as low, so that the look explains nothing."""
+        if not self.found:
+            return False
+        whole = self.result["groups"][self.found["class"]]["accuracy"]
+        return whole - self.worst.value(self.result) < LEFT_BEHIND
+
+    def caution(self) -> str:
+        """What the model's lowest does not show."""
+        if self.noun == "class":
+            return "A class can hide a group that does worse."
+        if self.found and self.is_class_wide:
+            whole = self.result["groups"][self.found["class"]]["accuracy"]
+            return f"The whole class is about as low, at {percent(whole)}%."
+        if self.found and not self.result["found_groups"][self.contenders[0]]["clearly_worse"]:
+            return "The rest of its class is not clearly better."
+        return ""
 
     @property
     def noun(self) -> str:
@@ -134,10 +152,8 @@ class Headline:
     def sentences(self) -> Iterator[str]:
         """Where it fails, and whether a method fixes it."""
         yield wording.worst_sentence(self.noun, self.model, self.contenders, self.stands_out)
-        if self.noun == "class":
-            yield "A class can hide a group that does worse."
-        elif self.is_class_wide:
-            yield "The rest of its class is not clearly better."
+        if caution := self.caution():
+            yield caution
         if not self.best:
             return
         value = percent(self.worst.value(self.metrics["methods"][self.best]))

@@ -54,7 +54,8 @@ def print_groups(screen: Screen, headline: Headline) -> None:
 
 
 def _answers(screen: Screen, headline: Headline) -> None:
-    screen.say(" ".join(headline.sentences()))
+    for sentence in headline.sentences():
+        screen.say(sentence)
     if also := headline.also_found():
         screen.say(f"Among found groups: {also}")
     for place, gap in enumerate(gaps.findings(headline.metrics, headline.model)):

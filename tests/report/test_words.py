@@ -163,7 +163,7 @@ def test_a_class_that_fails_throughout_is_not_blamed_on_a_look(make_run, printed
     run.scores["fixer"][found.index == 1] -= torch.tensor([2.2, 0])
     metrics = measured(run, found)
     assert "fail? cat 0.0%" in cards(render(run, metrics, False))[0]
-    assert "rest of its class is not clearly better" in " ".join(printed(run, metrics).split())
+    assert "The whole class is about as low, at 0.0%." in " ".join(printed(run, metrics).split())
 
 
 def test_the_names_of_found_groups_stay_text(make_run):

@@ -92,6 +92,7 @@ def _read_answers(path: Path, data: DataConfig) -> Listing:
     keys = next(filter(None, (find_column(cells.columns, name) for name in names)), "key")
     labels = find_column(cells.columns, data.label_column) or "label"
     keys, labels = (cells[need_column(cells, name, path, fix)] for name in (keys, labels))
+    labels = labels.str.replace(r"^'([-=+@])", r"\1", regex=True)  # as copied from our own cells
     answers = pd.DataFrame({"key": keys, "label": labels, "_row": cells.index})
     return Listing(answers[answers["label"] != ""], path)
 

@@ -4,8 +4,12 @@ A model that goes by a cue knows each class by its usual look, such as a landbir
 lacks are the exceptions, which have one class's look and belong to another.
 
 1. Cluster the pool, one cluster for each class's look.
-2. Rank each cluster's images by how much they lean towards another class.
-3. Pick along the ranking, the nearer its top the fewer exceptions the labels show.
+2. Rank each cluster's images by how far they lie from its centre, and towards another's.
+3. Take half of the picks from the top, and draw the rest from the lower half, since odd ones alone
+   would misrepresent the usual.
+
+The prompts have no say in the ranking. Picks that defy them are where they fail most, so `balanced`
+would learn to distrust prompts that are good.
 """
 
 import numpy as np
@@ -14,11 +18,11 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from lightning_clip.methods.base import UNKNOWN, Pool
-from lightning_clip.methods.parts.rows import SAMPLE, by_blocks, random_rows
+from lightning_clip.methods.parts.rows import SAMPLE, by_blocks, generator, random_rows
 
 ROUNDS = 10
 PROMPTED_SEEDS = 4  # images that stand in for the labelled ones of a class that has none
-DISTANCE = 0.4  # its weight in the ranking, beside 1 for the centres and 1 for the prompts
+DISTANCE = 0.4  # its weight in the ranking, beside 1 for the direction
 
 
 def worth_labelling(
@@ -36,20 +40,16 @@ def worth_labelling(
     looks = _nearest(pool.embeddings, centres)
 
     rows = is_open.nonzero().flatten()
-    leanings = _leanings(pool.embeddings, looks, sample, centres, prompts)
-    rows = _in_turns(rows[leanings[rows].argsort(descending=True, stable=True)], looks)
-    if len(firsts := _firsts(pool.units[rows])) >= count:  # a second scan of a patient says little
-        rows = rows[firsts]
-
-    is_exception = is_labelled & (pool.labels != looks)
-    odds = ((is_fair & ~is_exception).sum() + 0.5) / ((is_fair & is_exception).sum() + 0.5)
-    haste = max(float(odds), 1)  # 1 spreads the picks evenly; 17 puts 3 in 4 into the top 1%
-    if 2 * is_exception.sum() >= is_labelled.sum():  # more would teach the cue the other way round
-        haste **= 0.5
-    steps = torch.arange(min(count, len(rows)))
-    places = ((steps + 0.5) / max(len(steps), 1)) ** haste * (len(rows) - len(steps))
-    picks = torch.cat([_for_unseen_classes(pool, prompts, rows), rows[steps + places.long()]])
-    return picks[_firsts(picks)][:count]
+    leanings = _leanings(pool.embeddings, looks, sample, centres)
+    ranked = rows[leanings[rows].argsort(descending=True, stable=True)]
+    odd = _in_turns(ranked, looks)
+    lower = ranked[2 * _turns(looks[ranked]) >= looks[ranked].bincount()[looks[ranked]]]
+    usual = _in_turns(lower[torch.randperm(len(lower), generator=generator(pool.seed))], looks)
+    # A second scan of a patient says little, so each unit is picked once if there are enough.
+    names = pool.units if len(pool.units[rows].unique()) >= count else torch.arange(len(pool))
+    picks = torch.cat([_for_unseen_classes(pool, prompts, rows), odd])
+    picks = torch.cat([picks[_firsts(names[picks])][: (count + 1) // 2], usual, odd])
+    return picks[_firsts(names[picks])][:count]
 
 
 def _centres(sample: Tensor, labelled: Pool, prompts: Tensor) -> Tensor:
@@ -61,20 +61,11 @@ def _centres(sample: Tensor, labelled: Pool, prompts: Tensor) -> Tensor:
     return centres
 
 
-def _leanings(
-    points: Tensor, looks: Tensor, sample: Tensor, centres: Tensor, prompts: Tensor
-) -> Tensor:
-    """[N]: how far an image lies from its cluster's centre, and towards another class.
-
-    That class's cluster and its prompt both say where it lies. Either may be blind on some data.
-    """
+def _leanings(points: Tensor, looks: Tensor, sample: Tensor, centres: Tensor) -> Tensor:
+    """[N], in standard deviations: how odd each point is in its cluster."""
     spread = sample - centres[_nearest(sample, centres)]
-
-    def standard(directions: Tensor) -> Tensor:
-        directions = directions - directions.mean(0)
-        return directions / (spread @ directions.T).square().mean().sqrt().clamp_min(1e-9)
-
-    directions = standard(centres) + standard(prompts)
+    directions = centres - centres.mean(0)
+    directions /= (spread @ directions.T).square().mean().sqrt().clamp_min(1e-9)
     distance = DISTANCE / spread.norm(dim=1).std(correction=0).clamp_min(1e-9)
 
     def leaning(embeddings: Tensor, look: Tensor) -> Tensor:
@@ -97,10 +88,13 @@ def _for_unseen_classes(pool: Pool, prompts: Tensor, rows: Tensor) -> Tensor:
 
 def _in_turns(rows: Tensor, looks: Tensor) -> Tensor:
     """The first of each cluster, then the second of each, and so on."""
-    by_look = looks[rows].argsort(stable=True)
-    sizes = looks[rows].bincount()
-    turns = by_look.argsort() - (sizes.cumsum(0) - sizes)[looks[rows]]
-    return rows[turns.argsort(stable=True)]
+    return rows[_turns(looks[rows]).argsort(stable=True)]
+
+
+def _turns(values: Tensor) -> Tensor:
+    """[N]: how often each row's value has occurred before."""
+    sizes = values.bincount()
+    return values.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[values]
 
 
 def _firsts(values: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ lacks are the exceptions, which have one class's look and belong to another.
 
 1. Cluster the pool, one cluster for each class's look.
 2. Rank each cluster's images by how far they lie from its centre, and towards another's.
-3. Take half of the picks from the top, and draw the rest from the lower half, since odd ones alone
-   would misrepresent the usual.
+3. Take half of the picks from the top. Draw the rest at random, since odd images alone would
+   misrepresent their classes.
 
 The prompts have no say in the ranking. Picks that defy them are where they fail most, so `balanced`
 would learn to distrust prompts that are good.
@@ -22,7 +22,6 @@ from lightning_clip.methods.parts.rows import SAMPLE, by_blocks, generator, rand
 
 ROUNDS = 10
 PROMPTED_SEEDS = 4  # images that stand in for the labelled ones of a class that has none
-DISTANCE = 0.4  # its weight in the ranking, beside 1 for the direction
 
 
 def worth_labelling(
@@ -41,14 +40,12 @@ def worth_labelling(
 
     rows = is_open.nonzero().flatten()
     leanings = _leanings(pool.embeddings, looks, sample, centres)
-    ranked = rows[leanings[rows].argsort(descending=True, stable=True)]
-    odd = _in_turns(ranked, looks)
-    lower = ranked[2 * _turns(looks[ranked]) >= looks[ranked].bincount()[looks[ranked]]]
-    usual = _in_turns(lower[torch.randperm(len(lower), generator=generator(pool.seed))], looks)
+    odd = _in_turns(rows[leanings[rows].argsort(descending=True, stable=True)], looks)
+    usual = _in_turns(rows[torch.randperm(len(rows), generator=generator(pool.seed))], looks)
     # A second scan of a patient says little, so each unit is picked once if there are enough.
     names = pool.units if len(pool.units[rows].unique()) >= count else torch.arange(len(pool))
     picks = torch.cat([_for_unseen_classes(pool, prompts, rows), odd])
-    picks = torch.cat([picks[_firsts(names[picks])][: (count + 1) // 2], usual, odd])
+    picks = torch.cat([picks[_firsts(names[picks])][: (count + 1) // 2], usual])
     return picks[_firsts(names[picks])][:count]
 
 
@@ -66,13 +63,13 @@ def _leanings(points: Tensor, looks: Tensor, sample: Tensor, centres: Tensor) ->
     spread = sample - centres[_nearest(sample, centres)]
     directions = centres - centres.mean(0)
     directions /= (spread @ directions.T).square().mean().sqrt().clamp_min(1e-9)
-    distance = DISTANCE / spread.norm(dim=1).std(correction=0).clamp_min(1e-9)
+    deviation = spread.norm(dim=1).std(correction=0).clamp_min(1e-9)
 
     def leaning(embeddings: Tensor, look: Tensor) -> Tensor:
         offsets = embeddings - centres[look]
         scores, is_own = offsets @ directions.T, one_hot(look, len(centres)).bool()
         lead = scores.masked_fill(is_own, -torch.inf).amax(1) - scores[is_own]
-        return lead + distance * offsets.norm(dim=1)
+        return lead + offsets.norm(dim=1) / deviation
 
     return by_blocks(leaning, points, looks, width=sum(centres.shape))
 
@@ -88,13 +85,9 @@ def _for_unseen_classes(pool: Pool, prompts: Tensor, rows: Tensor) -> Tensor:
 
 def _in_turns(rows: Tensor, looks: Tensor) -> Tensor:
     """The first of each cluster, then the second of each, and so on."""
-    return rows[_turns(looks[rows]).argsort(stable=True)]
-
-
-def _turns(values: Tensor) -> Tensor:
-    """[N]: how often each row's value has occurred before."""
-    sizes = values.bincount()
-    return values.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[values]
+    own, sizes = looks[rows], looks[rows].bincount()
+    turns = own.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[own]
+    return rows[turns.argsort(stable=True)]
 
 
 def _firsts(values: Tensor) -> Tensor:

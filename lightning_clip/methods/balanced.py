@@ -1,8 +1,9 @@
 """A linear rule that compares images with the same attribute, with `label_free` as its prior.
 
-1. Infer the blank attributes of the labelled images, and search for cues that they miss.
-2. Fit `label_free` on the whole pool, labelled or not.
-3. Fit the rule on the labelled images' embeddings and `label_free` logits.
+1. Where no image has an attribute, try the usual suspects.
+2. Infer the blank attributes of the labelled images, and search for cues that they miss.
+3. Fit `label_free` on the whole pool, labelled or not.
+4. Fit the rule on the labelled images' embeddings and `label_free` logits.
 """
 
 from dataclasses import dataclass, replace
@@ -24,11 +25,16 @@ from lightning_clip.methods.base import (
 )
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes, with_cues
-from lightning_clip.methods.parts.discriminant import GroupDiscriminant, joined
+from lightning_clip.methods.parts.cues import MIN_ROWS
+from lightning_clip.methods.parts.discriminant import FLAWLESS, GroupDiscriminant, joined
 from lightning_clip.methods.parts.rows import by_blocks, generator, group_names, rows_by_group
+from lightning_clip.methods.parts.suspects import with_suspect
 from lightning_clip.methods.registry import method_name
+from lightning_clip.metrics.accuracy import accuracy_by_group
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import some
+
+SUSPICIOUS = (0.7, 0.95)  # accuracies of prompts that know the classes, but far from as well
 
 
 class HeldOut(NamedTuple):
@@ -60,6 +66,9 @@ class Balanced(Method):
         self.check_pool(pool.labels)
         size, kept = len(pool), _distinct_rows(pool)
         pool = pool if len(kept) == size else pool[kept]
+        told_of, prompts = prompts.task.attributes, with_suspect(prompts, pool)
+        if prompts.task.attributes != told_of:
+            log.info(f"Balancing on a cue that looks like {some(prompts.task.attributes)}.")
         has_label = pool.labels != UNKNOWN
         named = with_attributes(prompts, pool.labelled())
         self._name_unseen_groups(prompts.task, named)
@@ -82,7 +91,10 @@ class Balanced(Method):
         self._doubts = torch.zeros(size).index_copy(0, kept[in_pool], 1 - model.trust.sqrt())
         rows = model.held_rows
         predictions = self.seen[rule.logits.argmax(1)][: len(rows)]
-        return HeldOut(labelled[rows], model.folds[rows], predictions, bool(model.trust.min() < 1))
+        held = HeldOut(labelled[rows], model.folds[rows], predictions, bool(model.trust.min() < 1))
+        if model.width == 1 and len(rows) >= MIN_ROWS:
+            self._warn_of_hidden_cue(held, prior(in_pool[rows]).argmax(1))
+        return held
 
     def score(self, queries: Queries) -> Tensor:
         """Log probabilities. A class with no labelled image keeps the prior's."""
@@ -101,6 +113,20 @@ class Balanced(Method):
             log.warning(
                 f"{method_name(self)} has seen no labelled image of {some(unseen)}, and goes by "
                 "the prompts and the other groups there. Label a few to be sure."
+            )
+
+    def _warn_of_hidden_cue(self, held: HeldOut, by_prompts: Tensor) -> None:
+        """A cue with no exception makes the labels much easier to learn than the prompts say."""
+        labels = held.pool.labels
+        learnt, prompted = (
+            float(accuracy_by_group(predictions == labels, labels).accuracy.mean())
+            for predictions in (held.predictions, by_prompts)
+        )
+        if learnt > 1 - FLAWLESS and SUSPICIOUS[0] < prompted < SUSPICIOUS[1]:
+            log.warning(
+                f"{method_name(self)} gets {learnt:.0%} of the labelled images right, and the "
+                f"prompts only {prompted:.0%}. If the classes also differ in something else, such "
+                "as the camera, it may have learnt that. If so, name it in task.attributes."
             )
 
     def _log_probabilities(self, embeddings: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Zero-shot with the attribute taken out of the prompts, refined on unlabelled images.
 
-1. Project the directions in which the attributes differ out of the finest names' prompts.
+1. Project the directions in which the attributes differ out of the finest names' prompts. If the
+   task names no attribute, try the usual suspects.
 2. Centre the prompts' logits a little on the pool.
 3. In turn, guess each image's name, and add the names' image prototypes to their prompts.
 4. Move the border between two classes towards the middle between their prototypes.
@@ -13,7 +14,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.config.section import Split
 from lightning_clip.methods.base import Method, Pool, Prompts, Queries, Stored
@@ -27,12 +28,14 @@ from lightning_clip.methods.parts.rows import (
     random_rows,
     stratified_folds,
 )
+from lightning_clip.methods.parts.suspects import with_suspect
 
 LOGIT_SCALE = 100  # CLIP's own
 MIN_LOGIT = -50  # keeps probabilities clear of float32's denormal range
 CENTRING = 0.33  # of the pool's mean logits; all would assume that the classes are equally common
 IMAGE_WEIGHT = 0.5  # of the prototypes' logits, beside the prompts'
 ROUNDS = 5
+UNSURE = 0.15  # the prompts' mean doubt of their best name, from which prototypes count in full
 SHRINKAGE = 0.7
 SUPPRESSION = 10
 RIDGE = 4  # imagined images at the centre, for each name and attribute
@@ -54,7 +57,7 @@ class LabelFree(Method):
     class_count = Stored[int]("class_count")
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        self._adapt(prompts, pool)
+        self._adapt(with_suspect(prompts, pool), pool)
         return self
 
     def cross_fit(self, prompts: Prompts, pool: Pool, adapts: bool) -> Callable[[Tensor], Tensor]:
@@ -125,8 +128,11 @@ class LabelFree(Method):
         # Centring offsets a prompt that suits every image. But the mean of a small pool says more
         # of which classes happen to be in it, and would spoil prompts that were right.
         self.bias = -CENTRING / model.doubt * model.centre @ self.weight
+        # Prompts that are sure of the pool leave the images nothing to add but the pool's own skew.
+        surest = by_blocks(lambda x: self.name_logits(x).amax(1), embeddings, width=len(names))
+        need = min(float(1 - surest.exp().mean()) / UNSURE, 1)
         prototypes = _Prototypes(
-            model, embeddings, attributes, self.weight, self.bias, torch.zeros(len(names))
+            model, embeddings, attributes, self.weight, self.bias, need, torch.zeros(len(names))
         )
         for _ in range(ROUNDS):
             self.weight, self.bias, shares = prototypes.added(self)
@@ -141,6 +147,7 @@ class _Prototypes:
     attributes: Tensor  # [N, M]
     text_weight: Tensor  # [D, S]
     text_bias: Tensor  # [S]
+    need: float  # from 0 to 1, by how unsure the prompts are of the pool
     log_shares: Tensor  # [S], of each name's class in the pool
 
     def added(
@@ -161,7 +168,7 @@ class _Prototypes:
         bias -= self.model.centre @ weight
         # Images that differ in more than their class give sure logits that fail on other groups.
         text, image = (_spread(effects.classes, part) for part in (self.text_weight, weight))
-        factor = (text / image).clamp_max(IMAGE_WEIGHT)
+        factor = (text / image).clamp_max(IMAGE_WEIGHT) * self.need
         both = copy(guesser)
         both.weight, both.bias = self.text_weight + factor * weight, self.text_bias + factor * bias
 
@@ -198,4 +205,8 @@ def _middle_offsets(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
 def _finest_names(prompts: Prompts) -> tuple[Tensor, Tensor]:
     if prompts.task.subclasses:
         return prompts.subclasses.embeddings, prompts.subclasses.parents
-    return prompts.classes, torch.arange(len(prompts.classes))
+    names = prompts.classes
+    # A class's prompts across all attributes say less of its usual one. Its own list is left alone.
+    if prompts.task.has_attribute_words and isinstance(prompts.task.class_prompts, list):
+        names = normalize(names + prompts.groups.mean(1), dim=1)
+    return names, torch.arange(len(names))

@@ -22,8 +22,8 @@ LABELS, ATTRIBUTES = ROWS % 2, ROWS // 2 % 2  # the third bin has no image
 
 
 def embed(texts):
-    assert texts == ["a photo of a cat.", "a photo of a dog."]
-    return torch.eye(16)[:2]
+    assert not any(name in text for name in BINNED.attributes for text in texts)
+    return torch.eye(16)[[0 if "cat" in text else 1 if "dog" in text else 9 for text in texts]]
 
 
 def pool_with(attributes):

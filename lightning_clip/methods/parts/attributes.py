@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
-from lightning_clip.methods.parts.cues import MIN_ROWS, evidence, find_cues, overlap
+from lightning_clip.methods.parts.cues import MIN_ROWS, evidence, find_cues, means, overlap
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant, span_of_differences
 from lightning_clip.methods.parts.rows import SAMPLE, blocks, random_rows
 from lightning_clip.utils.console import log
@@ -19,6 +19,9 @@ ROUNDS = 3
 SHRINKAGE = 8
 MIXTURE_STEPS = 15
 ENOUGH_KNOWN = 4  # rows of each attribute from which they are a better start than the prompts
+CLEAR_WORDS = 2.5  # standard deviations between two values, from which their words are believed
+STRAY = 0.33  # of the way back to the class's usual value, beyond which an exception is none
+RARE = 15  # rows, plus 1% of the class, below which a group's rows are also judged one by one
 KNOWN_CUE = 0.5  # an attribute that gives this share of a cue's information is that cue
 
 
@@ -103,11 +106,39 @@ def with_attributes(prompts: Prompts, pool: Pool) -> Pool:
     for step in range(ROUNDS):
         # The first guess is rough, and would be swamped by each class's own attribute shares.
         strata = sample.labels if step else torch.zeros_like(sample.labels)
-        guess = _mixture(sample.embeddings @ directions, strata, sample.attributes)
+        guess = mixture(sample.embeddings @ directions, strata, sample.attributes)
         directions = _directions(model, sample.labels, guess(slice(None)).float())
-    guess = _mixture(pool.embeddings @ directions, pool.labels, pool.attributes)
+    guess = mixture(pool.embeddings @ directions, pool.labels, pool.attributes)
     parts = blocks(len(pool), 8 * directions.shape[1])
-    return replace(pool, attributes=torch.cat([guess(rows).argmax(1) for rows in parts]))
+    values = torch.cat([guess(rows).argmax(1) for rows in parts])
+    if len(prompts.task.attributes) > 1 and _is_worded(prompts):
+        checked = _without_strays(pool, values, attribute_embeddings(prompts))
+        values = checked.where(pool.attributes == UNKNOWN, values)
+    return replace(pool, attributes=values)
+
+
+def _without_strays(pool: Pool, values: Tensor, words: Tensor) -> Tensor:
+    """`values` [N], less the exceptions that the attributes' `words` [M, D] speak against.
+
+    Where a class has no real exception, the odd images at the edge of its cluster are taken for
+    some. They would suggest that the attribute changes little, and hand its effect to the class.
+    """
+    usual = overlap(pool.labels, values).argmax(1)[pool.labels]
+    scores = pool.embeddings @ words.T
+    centres = means(scores, values).nan_to_num()  # [values, M]
+
+    def lead(scores: Tensor) -> Tensor:  # [N, M] -> [N], of each row's value over its usual one
+        return (scores.gather(1, values[:, None]) - scores.gather(1, usual[:, None]))[:, 0]
+
+    step = lead(centres[values] - centres[usual])
+    way_back = lead(centres[values] - scores) / step.clamp_min(1e-9)  # 1 at the usual centre
+    noise = (scores - centres[values]).T @ (scores - centres[values]) / len(scores)
+    variance = noise[values, values] + noise[usual, usual] - 2 * noise[values, usual]
+    is_clear = step > CLEAR_WORDS * variance.clamp_min(0).sqrt()
+    groups = pool.labels * len(words) + values
+    is_rare = groups.bincount()[groups] < RARE + pool.labels.bincount()[pool.labels] / 100
+    is_stray = (means(way_back, groups)[groups] > STRAY) | (is_rare & (way_back > STRAY))
+    return usual.where(is_stray & is_clear, values)
 
 
 def _lone_direction(prompts: Prompts) -> Tensor:
@@ -144,7 +175,7 @@ def _directions(model: SoftModel, labels: Tensor, attributes: Tensor) -> Tensor:
     return linear_discriminant(effects.attributes, effects.noise, floor)[0]
 
 
-def _mixture(scores: Tensor, strata: Tensor, given: Tensor) -> Callable[[slice], Tensor]:
+def mixture(scores: Tensor, strata: Tensor, given: Tensor) -> Callable[[slice], Tensor]:
     """The probabilities [rows, M] of any rows, from badly calibrated scores [N, M].
 
     Expectation-maximisation of one Gaussian per attribute, with a shared covariance and shares

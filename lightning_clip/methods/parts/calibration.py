@@ -19,6 +19,7 @@ SMOOTHING = 0.5  # in logits: a row this near the border counts as part of an er
 IMAGINED_ROWS = 20  # at its class's error rate, so that a tiny group cannot steer an offset
 ERROR_FLOOR = 0.15  # added to each rate, or 1% against 0.1% would weigh like 50% against 5%
 NOISE_RANGE = (0.015, 0.35)  # a lower share harms little; a higher one is a task not understood
+NOISE_ROWS = 100  # among fewer, two or three hard images would pass for wrong labels
 NOISE_COST = 5  # in log likelihood per share, so that a few odd rows are not called noise
 
 
@@ -112,6 +113,8 @@ def label_noise(
     class, and that some share of the labels names another class at random. A hard task errs less
     and less as the logits grow, whereas wrong labels are as common among the surest rows.
     """
+    if len(logits) < NOISE_ROWS:
+        return None
     classes, width = evidence.shape
     first = (evidence.sizes.T + 1e-2).log()  # [M, K]
     size = logits.square().mean().sqrt().clamp_min(1e-6)

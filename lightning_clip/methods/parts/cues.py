@@ -168,7 +168,7 @@ class _Split:
 
     def __init__(self, weight: Tensor, scores: Tensor, sides: Tensor, labels: Tensor) -> None:
         self.weight, self.sides, self.labels = weight, sides, labels
-        low, high = _means(scores, sides)
+        low, high = means(scores, sides)
         self.distances = ((scores - low) / (high - low) - sides).abs()  # from the centre, in gaps
         self.gap = float(self.distances.square().mean().rsqrt())
 
@@ -210,8 +210,8 @@ def _best_split(
         return max(filter(None, [chosen, *hinted]), key=lambda split: split.merit)
     # A cue with no exceptions makes no cluster within a class, but sets whole classes apart.
     scores = reader.points @ hint
-    means = _means(scores, labels)
-    sides = (means > (means.min() + means.max()) / 2).long()[labels]
+    centres = means(scores, labels)
+    sides = (centres > (centres.min() + centres.max()) / 2).long()[labels]
     if share == 1 and sides.any():
         by_class = _Split(hint, scores, sides, labels)
         return by_class if by_class.gap > MIN_HINT_GAP else chosen
@@ -236,7 +236,7 @@ def _first_trusted(
         elif not is_first:
             continue
         # A split that the class prompts draw by themselves is probably the class, mislabelled.
-        leaning = _means(split.sides.float(), split.labels)
+        leaning = means(split.sides.float(), split.labels)
         is_class = _agreement(points, split, (leaning - leaning.mean()) @ prompts) > PROMPTS_GAP
         needed = MIN_RECOGNITION if is_first and not is_class else STRICT_RECOGNITION
         if _recognition(points, prompts, split) > needed:
@@ -253,7 +253,7 @@ def _agreement(points: Tensor, split: _Split, direction: Tensor) -> float:
 
 def _starts(reader: _Reader) -> Tensor:
     """[d, K] rough directions: those in which the classes differ, and those within a class."""
-    class_means = _means(reader.points, reader.strata)
+    class_means = means(reader.points, reader.strata)
     of_classes = _components(class_means, min(CLASS_STARTS, len(class_means) - 1))
     return torch.cat([of_classes, _components(reader.residuals, SPREAD_STARTS)], 1)
 
@@ -261,7 +261,7 @@ def _starts(reader: _Reader) -> Tensor:
 def _candidates(reader: _Reader, starts: Tensor) -> list[_Split]:
     """The different splits that the directions `starts` [d, K] lead to."""
     labels, scores = reader.strata, reader.points @ starts
-    guess = _sorted(scores, (scores > _means(scores, labels).mean(0)).float(), labels)
+    guess = _sorted(scores, (scores > means(scores, labels).mean(0)).float(), labels)
     for _ in range(ROUNDS):
         weights, scores = reader.weight(guess), reader.held_out(guess)
         guess = _sorted(scores, guess, labels)
@@ -277,7 +277,7 @@ def _sides(split: _Split, reader: _Reader, scores: Tensor, labels: Tensor) -> Te
     """[N]: the sides of any rows, from their `scores` [N] along the split's weight."""
     if not split.exceptions.any():
         return split.usual[labels]
-    guess = scores > _means(reader.points @ split.weight, split.sides).mean()
+    guess = scores > means(reader.points @ split.weight, split.sides).mean()
     return (_sorted(scores[:, None], guess[:, None].float(), labels)[:, 0] > 0.5).long()
 
 
@@ -290,7 +290,7 @@ def _sorted(scores: Tensor, guess: Tensor, labels: Tensor) -> Tensor:
     for _ in range(SORTING_STEPS):
         low, high = ((w * scores).sum(0) / (w.sum(0) + 1e-6) for w in (1 - guess, guess))
         variance = torch.lerp((scores - low).square(), (scores - high).square(), guess).mean(0)
-        shares = (_means(guess, labels) * sizes + 0.5) / (sizes + 1)
+        shares = (means(guess, labels) * sizes + 0.5) / (sizes + 1)
         logits = (high - low) / (variance + 1e-12) * (scores - (low + high) / 2)
         guess = (logits + shares.logit()[labels]).clamp(-20, 20).sigmoid()
     return guess
@@ -344,7 +344,7 @@ def _recognition(points: Tensor, prompts: Tensor, split: _Split) -> float:
 
 def _direction(reader: _Reader, sides: Tensor) -> Tensor:
     """[d], unit. The sides' plain difference counts as one exception, in case there is none."""
-    low, high = _means(reader.points, sides)
+    low, high = means(reader.points, sides)
     return normalize(sides.float() @ reader.residuals + high - low, dim=0)
 
 
@@ -358,7 +358,7 @@ def _numbered(labels: Tensor) -> Tensor:
     return labels.unique(return_inverse=True)[1]
 
 
-def _means(values: Tensor, strata: Tensor) -> Tensor:
+def means(values: Tensor, strata: Tensor) -> Tensor:
     """[N, ...] -> [strata, ...], for strata [N] that are numbered without a gap."""
     sizes = strata.bincount()
     totals = values.new_zeros(len(sizes), *values.shape[1:]).index_add_(0, strata, values)
@@ -366,4 +366,4 @@ def _means(values: Tensor, strata: Tensor) -> Tensor:
 
 
 def _within(values: Tensor, strata: Tensor) -> Tensor:
-    return values - _means(values, strata)[strata]
+    return values - means(values, strata)[strata]

@@ -31,7 +31,8 @@ LEAN_RIDGE = 0.2  # keeps a stray image or two from setting the attribute's lean
 HALF_SAY = 5  # telling rows per class at which the labels and the prior start out alike
 NOISE_PASSES = 2
 GOOD_PRIOR = 0.7  # the coefficient that a prior earns with about 72% right of two classes
-PRIOR_DOUBT = 0.25  # the variance of that coefficient, small lest one odd image unseat the prior
+DOUBT = 0.25  # the variance of a coefficient, small lest one odd image unseat the prior
+FLAWLESS = 0.02  # the share of errors that a prior may make and still be left as it is
 
 
 def joined(embeddings: Tensor, prior: Tensor) -> Tensor:
@@ -99,9 +100,12 @@ class GroupDiscriminant:
         prior = self._prior_rule()
         even = even_weights(evidence.groups, evidence.weights)
         even *= even.sum() / even.square().sum()  # they sum to the effective sample size
-        (earned,), _ = blend([prior.logits], evidence.labels, even, [1.0], [PRIOR_DOUBT])
+        (earned,), _ = blend([prior.logits], evidence.labels, even, [1.0], [DOUBT])
         # Prompts that fail on the labelled images cannot tell the class from the attribute either.
         credit = min(max(earned / GOOD_PRIOR, 0), 1)
+        errors = even @ (prior.logits.argmax(1) != evidence.labels).float()
+        if self.width == 1 and errors + 1 < FLAWLESS * even.sum():
+            return prior * earned  # the labels have nothing left to teach but a hidden cue
         of_attributes, *learnt = self._regressions(credit)
 
         # Where the held-out rows cannot part class from attribute, the blend stays at `start`.
@@ -120,7 +124,7 @@ class GroupDiscriminant:
                 evidence.labels,
                 evidence.weights,
                 start,
-                variances=[share, 1],
+                variances=[share * DOUBT] * 2,
                 known=known,
             )
             rules.append(rule * of_learnt + prior * of_prior)

@@ -123,15 +123,7 @@ def _found(screen: Screen, metrics: Json) -> None:
         screen.say(f"The run found {len(groups):,} groups. {wording.about_found(metrics)}")
         return
     scope = "" if len(shown) == len(groups) else f"{len(shown)} of {len(groups):,}"
-    header = [["found groups", scope]] + [
-        [
-            group["class"],
-            group["looks"],
-            f"vs {group['against']}" * is_named(group),
-            _size(group),
-        ]
-        for group in map(groups.get, shown)
-    ]
+    header = [["found groups", scope], *(_found_heading(groups[name]) for name in shown)]
     cells = {
         name: [metrics["methods"][name]["found_groups"][group] for group in shown]
         for name in wording.in_order(metrics)
@@ -141,6 +133,12 @@ def _found(screen: Screen, metrics: Json) -> None:
     screen.say(
         "! Clearly worse than the rest of its class. " * is_marked + wording.about_found(metrics)
     )
+
+
+def _found_heading(group: Json) -> list[str]:
+    looks, against = group["looks"], group["against"]
+    says_more = is_named(group) and f"not {looks}" != against and looks != f"not {against}"
+    return [group["class"], looks, *[f"vs {against}"] * says_more, _size(group)]
 
 
 def _found_cell(cell: Json) -> str:

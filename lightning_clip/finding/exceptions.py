@@ -5,14 +5,15 @@ lacks are the exceptions, which have one class's look and belong to another.
 
 1. Cluster the pool, one cluster for each class's look.
 2. Rank each cluster's images by how far they lie from its centre, and towards another's.
-3. Take half of the picks from the top. Draw the rest at random, since odd images alone would
-   misrepresent their classes.
+3. Take half of the picks from the top. Draw the rest from each cluster's lower half, since odd
+   images alone would misrepresent their classes.
 
 The prompts have no say in the ranking. Picks that defy them are where they fail most, so `balanced`
 would learn to distrust prompts that are good.
 """
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -21,6 +22,7 @@ from lightning_clip.methods.base import UNKNOWN, Pool
 from lightning_clip.methods.parts.rows import SAMPLE, by_blocks, generator, random_rows
 
 ROUNDS = 10
+DISTANCE = 0.4  # its weight in the ranking, beside 1 for the direction; more picks mere outliers
 PROMPTED_SEEDS = 4  # images that stand in for the labelled ones of a class that has none
 
 
@@ -41,11 +43,13 @@ def worth_labelling(
     rows = is_open.nonzero().flatten()
     leanings = _leanings(pool.embeddings, looks, sample, centres)
     odd = _in_turns(rows[leanings[rows].argsort(descending=True, stable=True)], looks)
-    usual = _in_turns(rows[torch.randperm(len(rows), generator=generator(pool.seed))], looks)
+    medians = pd.Series(leanings.numpy()).groupby(looks.numpy()).transform("median")
+    lower = rows[(leanings <= torch.tensor(medians.to_numpy()))[rows]]
+    usual = _in_turns(lower[torch.randperm(len(lower), generator=generator(pool.seed))], looks)
     # A second scan of a patient says little, so each unit is picked once if there are enough.
     names = pool.units if len(pool.units[rows].unique()) >= count else torch.arange(len(pool))
     picks = torch.cat([_for_unseen_classes(pool, prompts, rows), odd])
-    picks = torch.cat([picks[_firsts(names[picks])][: (count + 1) // 2], usual])
+    picks = torch.cat([picks[_firsts(names[picks])][: (count + 1) // 2], usual, odd])
     return picks[_firsts(names[picks])][:count]
 
 
@@ -69,7 +73,7 @@ def _leanings(points: Tensor, looks: Tensor, sample: Tensor, centres: Tensor) ->
         offsets = embeddings - centres[look]
         scores, is_own = offsets @ directions.T, one_hot(look, len(centres)).bool()
         lead = scores.masked_fill(is_own, -torch.inf).amax(1) - scores[is_own]
-        return lead + offsets.norm(dim=1) / deviation
+        return lead + DISTANCE * offsets.norm(dim=1) / deviation
 
     return by_blocks(leaning, points, looks, width=sum(centres.shape))
 

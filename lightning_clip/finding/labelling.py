@@ -12,7 +12,6 @@ from lightning_clip.methods.base import UNKNOWN, Pool
 from lightning_clip.methods.running import score_method
 
 MIN_DOUBT = 0.75  # between a half and this, many are rare images with the right label
-MIN_LABELS = 100  # among fewer, a handful of hard images pass for noise
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,6 @@ def to_check(run: Run) -> Suspects | None:
         if not limit or (doubts := method.doubts()) is None:
             continue
         rows = data.rows(method.pool)
-        if (data.column("label", rows) != UNKNOWN).sum() < MIN_LABELS:
-            continue
         is_answered = torch.tensor(flagged(data.table, ANSWERED))[rows]
         doubts, order = doubts.masked_fill(is_answered, 0).sort(descending=True, stable=True)
         if total := int((doubts >= MIN_DOUBT).sum()):

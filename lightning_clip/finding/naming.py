@@ -12,7 +12,8 @@ from torch.nn.functional import normalize
 
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded
-from lightning_clip.finding.vocabulary import ATTRIBUTES, OWN, Vocabulary, chance_cosine, within
+from lightning_clip.finding.vocabulary import ATTRIBUTES, OWN, Vocabulary, chance_cosine
+from lightning_clip.methods.parts.cues import within
 from lightning_clip.methods.parts.rows import random_rows
 
 MIN_FIT = 0.2

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.parts.cues import MIN_ROWS, _components, _within, clusters
+from lightning_clip.methods.parts.cues import MIN_ROWS, clusters, components, within
 from lightning_clip.methods.parts.rows import by_blocks, even_rows, random_rows, stratified_folds
 
 # The search
@@ -35,6 +35,7 @@ FAINT_GAP = 4.3  # enough for a first cut across which errors differ
 MIN_AGREEMENT = 0.75  # the correlation at which two folds have found the same split
 FIRST_EVIDENCE = 2.0
 LATER_EVIDENCE = 4.0
+MIN_EFFECT = 0.005  # for each image of the smaller side; about 90% against 85%
 MIN_SIDE = 5  # scored images of a class on each side
 MIN_PLAIN_SIDE = 20  # the same, for a first cut that is shown although errors do not differ
 
@@ -99,7 +100,7 @@ def sort_images(
     if scored.sum() < MIN_ROWS:
         return Sorting(labels.new_zeros(len(labels), 0), scored.new_zeros(len(prompts), 0))
     rows = _searched_rows(labels, units, scored, errors, seed)
-    basis = _components(embeddings[rows[random_rows(len(rows), TAUGHT, seed)]], DIMENSIONS)
+    basis = components(embeddings[rows[random_rows(len(rows), TAUGHT, seed)]], DIMENSIONS)
     points = by_blocks(lambda block: embeddings[block] @ basis, rows, width=embeddings.shape[1])
     own = rows[scored[rows]]
     folds, weights = torch.full_like(labels, UNKNOWN), torch.zeros(len(labels))
@@ -127,7 +128,7 @@ def _searched_rows(
 ) -> Tensor:
     """Of many large classes, those whose images are most evenly right and wrong."""
     classes, strata, sizes = labels[scored].unique(return_inverse=True, return_counts=True)
-    spread = _within(errors[scored].float(), strata).square().sum(1)
+    spread = within(errors[scored].float(), strata).square().sum(1)
     order = (strata.bincount(spread) / sizes).argsort(descending=True, stable=True)
     searched = torch.isin(
         labels, classes[order][sizes[order].clamp_max(CLASS_ROWS).cumsum(0) <= TAUGHT]
@@ -165,8 +166,9 @@ def _proposals(
     needed = (FIRST_EVIDENCE if is_first else LATER_EVIDENCE) + math.log(chances)
     cuts = []
     for sides, gap in clusters(images.points, images.labels, taught, prompts, hints, min_gap):
-        evidence = _evidence(images, sides, images.folds != fold, len(prompts)) - needed
         sizes = _smaller_sides(sides, images.labels, images.folds != UNKNOWN, len(prompts))
+        evidence = _evidence(images, sides, images.folds != fold, len(prompts))
+        evidence -= (MIN_EFFECT * sizes).clamp_min(needed)
         evidence[sizes < MIN_SIDE] = -torch.inf
         if evidence.max() > 0 or (gap > CLEAR_GAP and sizes.max() >= MIN_PLAIN_SIDE):
             cuts.append(_Cut(sides, gap, evidence))
@@ -178,7 +180,7 @@ def _confirmed(cut: _Cut, again: list[_Cut], images: _Images, fold: int) -> _Cut
     if not again:
         return None
     sides = torch.stack([cut.sides, *(other.sides for other in again)], 1).float()
-    centred = normalize(_within(sides, images.labels.unique(return_inverse=True)[1]), dim=0)
+    centred = normalize(within(sides, images.labels.unique(return_inverse=True)[1]), dim=0)
     agreement = centred[:, 0] @ centred[:, 1:]
     best = int(agreement.abs().argmax())
     if agreement[best].abs() < MIN_AGREEMENT:
@@ -195,7 +197,7 @@ def _confirmed(cut: _Cut, again: list[_Cut], images: _Images, fold: int) -> _Cut
 def _towards_errors(images: _Images) -> Tensor:
     """[d, K]: from a class's hits to its errors, for the classes where they lie furthest apart."""
     classes, strata = images.labels.unique(return_inverse=True)
-    errors = _within(images.errors.mean(1), strata)
+    errors = within(images.errors.mean(1), strata)
     pulls = images.points.new_zeros(len(classes), images.points.shape[1])
     pulls.index_add_(0, strata, errors[:, None] * images.points)
     return pulls[pulls.norm(dim=1).argsort(descending=True, stable=True)[:ERROR_STARTS]].T

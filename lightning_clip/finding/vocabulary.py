@@ -16,6 +16,7 @@ from lightning_clip.config.studies import DiagnoseConfig
 from lightning_clip.embedding.captions import LINKS, WORD
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.base import Prompts
+from lightning_clip.methods.parts.cues import within
 from lightning_clip.utils.errors import UserError
 
 BUILT_IN = Path(__file__).with_name("words.txt")
@@ -107,13 +108,6 @@ def caption_phrases(data: Encoded) -> list[str]:
         if len(phrase.split()) <= MAX_PHRASE_WORDS and not PEOPLE.search(phrase)
     )
     return [phrase for phrase, n in counts.most_common(CAPTION_PHRASES) if n >= MIN_CAPTIONS]
-
-
-def within(values: Tensor, strata: Tensor) -> Tensor:
-    """Rows [N, D], each less the mean of its stratum. `strata` [N] are numbered without a gap."""
-    sizes = strata.bincount()
-    sums = values.new_zeros(len(sizes), values.shape[1]).index_add(0, strata, values)
-    return values - (sums / sizes[:, None])[strata]
 
 
 def chance_cosine(words: Tensor) -> float:

@@ -77,7 +77,7 @@ def find_cues(
     found: list[Cue] = []
     if len(labels) < MIN_ROWS:
         return Cues(values, found)
-    basis = _components(embeddings[even_rows(labels, SAMPLE, seed)], DIMENSIONS)  # [D, d]
+    basis = components(embeddings[even_rows(labels, SAMPLE, seed)], DIMENSIONS)  # [D, d]
     waiting = [(0, None if hint is None else hint @ basis)]
     while waiting and (new := len(found) + 1) < MAX_VALUES:
         value, hint = waiting.pop(0)
@@ -112,7 +112,7 @@ def clusters(
     present, classes = labels[taught].unique(return_inverse=True)
     reader, strata = _Reader(points[taught], classes), _numbered(labels)
     # Two cues of like size share two components, and then neither component leads to one.
-    leading = _components(reader.residuals, MIXED_STARTS)
+    leading = components(reader.residuals, MIXED_STARTS)
     one, other = torch.triu_indices(leading.shape[1], leading.shape[1], 1)
     mixed = [leading[:, one] + leading[:, other], leading[:, one] - leading[:, other]]
     found = []
@@ -146,7 +146,7 @@ class _Reader:
 
     def __init__(self, points: Tensor, strata: Tensor) -> None:
         self.points, self.strata = points, strata
-        self.residuals = _within(points, strata)
+        self.residuals = within(points, strata)
         scatter = self.residuals.T @ self.residuals
         scatter.diagonal().add_(RIDGE * scatter.trace() + 1e-9)
         self.solver = torch.linalg.solve(scatter, self.residuals.T)  # [d, N]
@@ -159,7 +159,7 @@ class _Reader:
     def held_out(self, targets: Tensor) -> Tensor:
         """[N, K]: each point's score from a fit without it, so that no guess confirms itself."""
         weight = self.weight(targets)
-        errors = _within(targets, self.strata) - self.residuals @ weight
+        errors = within(targets, self.strata) - self.residuals @ weight
         return self.points @ weight - errors * self.leverage / (1 - self.leverage)
 
 
@@ -254,8 +254,8 @@ def _agreement(points: Tensor, split: _Split, direction: Tensor) -> float:
 def _starts(reader: _Reader) -> Tensor:
     """[d, K] rough directions: those in which the classes differ, and those within a class."""
     class_means = means(reader.points, reader.strata)
-    of_classes = _components(class_means, min(CLASS_STARTS, len(class_means) - 1))
-    return torch.cat([of_classes, _components(reader.residuals, SPREAD_STARTS)], 1)
+    of_classes = components(class_means, min(CLASS_STARTS, len(class_means) - 1))
+    return torch.cat([of_classes, components(reader.residuals, SPREAD_STARTS)], 1)
 
 
 def _candidates(reader: _Reader, starts: Tensor) -> list[_Split]:
@@ -308,8 +308,8 @@ def _shared_gap(points: Tensor, split: _Split, believed: Tensor) -> float:
     ]
     gaps = []
     for (taught, given, strata), (tested, sides, labels) in (parts, parts[::-1]):
-        scores = _within(tested @ _Reader(taught, strata).weight(given), labels)
-        sides = _within(sides, labels)
+        scores = within(tested @ _Reader(taught, strata).weight(given), labels)
+        sides = within(sides, labels)
         step = scores @ sides / (sides @ sides)
         gaps.append(step / (scores - step * sides).std())
     return float(torch.stack(gaps).clamp_min(0).prod().sqrt().nan_to_num())
@@ -348,7 +348,7 @@ def _direction(reader: _Reader, sides: Tensor) -> Tensor:
     return normalize(sides.float() @ reader.residuals + high - low, dim=0)
 
 
-def _components(points: Tensor, count: int) -> Tensor:
+def components(points: Tensor, count: int) -> Tensor:
     """[D, up to count]: the directions in which points [N, D] vary most."""
     centred = points - points.mean(0)
     return torch.linalg.eigh((centred.T @ centred).double())[1][:, -count:].float()
@@ -365,5 +365,6 @@ def means(values: Tensor, strata: Tensor) -> Tensor:
     return totals / sizes.view(-1, *[1] * (values.ndim - 1))
 
 
-def _within(values: Tensor, strata: Tensor) -> Tensor:
+def within(values: Tensor, strata: Tensor) -> Tensor:
+    """Values [N, ...], each less the mean of its stratum."""
     return values - means(values, strata)[strata]

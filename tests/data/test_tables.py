@@ -246,6 +246,9 @@ def test_a_table_of_another_name_is_read_or_named(root, touch, load, notes):
     write(table.assign(label="cow"), root / "old.csv")
     with pytest.raises(UserError, match=r"'labels\.csv', 'old\.csv' list the same images"):
         load(root)
+    notes.clear()
+    assert load(root, metadata=str(root / "labels.csv")).task.classes == ["cat", "dog"]
+    assert "is not read" not in notes.text
     for name in ("metadata.xlsx", "metadata.jsonl"):
         write(table, root / name)
     with pytest.raises(UserError, match=r"tables 'metadata\.jsonl', 'metadata\.xlsx'"):

@@ -48,7 +48,8 @@ def read_main_table(root: Root) -> Listing | None:
     # Absolute paths need no root, and what lies around their table may be a whole disk.
     if folder == folder.parent or (not data.root and rows["_path"].equals(rows["key"])):
         return Listing(rows, table)
-    warn_unread(folder, root.contents.tables, [table])
+    if not data.metadata:  # or the user has chosen
+        warn_unread(folder, root.contents.tables, [table])
     return Listing(rows, table, left_out=_unlisted(rows, root.contents))
 
 

@@ -12,12 +12,10 @@ from torch.nn.functional import normalize
 
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded
-from lightning_clip.finding.vocabulary import ATTRIBUTES, OWN, Vocabulary, chance_cosine
+from lightning_clip.finding.vocabulary import ATTRIBUTES, OWN, Vocabulary
 from lightning_clip.methods.parts.cues import within
 from lightning_clip.methods.parts.rows import random_rows
 
-MIN_FIT = 0.2
-"""The cosine that a word needs. Below it come mere associations, and for people stereotypes."""
 USERS_LEAD = 1.5  # the factor by which a general word must fit better than one of the user's
 MAX_ROWS = 4096  # of each set
 UNNAMED = ("an unnamed look", "another look")
@@ -49,8 +47,8 @@ class Namer:
     def words(self, first: Tensor, second: Tensor) -> tuple[str | None, str | None]:
         """As `ends`, with None for an end that no word fits."""
         words, topics = self.vocabulary.words, self.vocabulary.topics
-        fits = self._directions @ difference(self.data, first, second)
-        needed = max(MIN_FIT, chance_cosine(self._directions))
+        fits = self.vocabulary.directions @ difference(self.data, first, second)
+        needed = self.vocabulary.min_fit
 
         def merit(word: int) -> float:
             return abs(float(fits[word])) * (USERS_LEAD if topics[word] in (OWN, ATTRIBUTES) else 1)
@@ -63,16 +61,6 @@ class Namer:
             for end in ends
         )
         return one, other
-
-    @cached_property
-    def _directions(self) -> Tensor:
-        """[W, D], unit: what sets each word apart. Two attributes are set apart from each other."""
-        vocabulary = self.vocabulary
-        centred = vocabulary.embeddings - vocabulary.centre
-        named = [index for index, topic in enumerate(vocabulary.topics) if topic == ATTRIBUTES]
-        if len(named) == 2:  # of more, each would also point away from the others, and name those
-            centred[named] -= centred[named].mean(0)
-        return normalize(centred, dim=1)
 
 
 def opposite(word: str) -> str:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +23,12 @@ from lightning_clip.utils.errors import UserError
 BUILT_IN = Path(__file__).with_name("words.txt")
 MAX_WORDS = 5000
 OWN, ATTRIBUTES, CAPTIONS = "diagnose.words", "task.attributes", "captions"  # further topics
+
+MIN_FIT = 0.2
+"""The cosine with a difference between images that a word needs to describe it.
+
+Below it come mere associations, and for people stereotypes.
+"""
 
 # Cosines between a word and a class's prompt, both seen from the mean word.
 SYNONYM = 0.45
@@ -74,6 +81,19 @@ class Vocabulary:
         kept = torch.stack(rows) if rows else embeddings[:0]
         return cls(words, [found[word][0] for word in words], kept, centre)
 
+    @cached_property
+    def directions(self) -> Tensor:
+        """[W, D], unit: what sets each word apart. Two attributes are set apart from each other."""
+        centred = self.embeddings - self.centre
+        named = [index for index, topic in enumerate(self.topics) if topic == ATTRIBUTES]
+        if len(named) == 2:  # of more, each would also point away from the others, and name those
+            centred[named] -= centred[named].mean(0)
+        return normalize(centred, dim=1)
+
+    @property
+    def min_fit(self) -> float:
+        return max(MIN_FIT, _chance_cosine(self.embeddings))
+
     def only(self, *topics: str) -> "Vocabulary":
         kept = [index for index, topic in enumerate(self.topics) if topic in topics]
         words, of_words = [self.words[i] for i in kept], [self.topics[i] for i in kept]
@@ -110,7 +130,7 @@ def caption_phrases(data: Encoded) -> list[str]:
     return [phrase for phrase, n in counts.most_common(CAPTION_PHRASES) if n >= MIN_CAPTIONS]
 
 
-def chance_cosine(words: Tensor) -> float:
+def _chance_cosine(words: Tensor) -> float:
     """About the largest cosine that words [W, D] have with a random direction."""
     count, width = words.shape
     return math.sqrt(2 * math.log(max(count, 2)) / width)
@@ -128,7 +148,7 @@ def _like_a_class(prompts: Prompts, words: Tensor, topics: list[str], centre: Te
     headings = torch.from_numpy(np.unique(topics, return_inverse=True)[1])
     apart = _cosines(within(words, headings), prompts.classes - prompts.classes.mean(0))
     likeness = torch.cat([alike, apart], 1).amax(1).tolist()
-    synonym, kin = (max(limit, chance_cosine(words)) for limit in (SYNONYM, KIN))
+    synonym, kin = (max(limit, _chance_cosine(words)) for limit in (SYNONYM, KIN))
     pairs = list(zip(topics, likeness, strict=True))
     of_classes = {topic for topic, cosine in pairs if cosine > synonym} - {CAPTIONS}
     return [cosine > (kin if topic in of_classes else synonym) for topic, cosine in pairs]

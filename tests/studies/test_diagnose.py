@@ -290,3 +290,12 @@ def test_a_fix_never_fits_on_the_scored_split(make_data, diagnosed):
     folder, _, said = diagnosed(make_data(), data={"evaluate": "val"})
     assert load_config(folder / "fix.yaml").settings == {"balanced": {"pool": ["train"]}}
     assert "balanced " in said
+
+
+def test_a_word_that_only_goes_along_with_the_errors_is_not_offered(make_data):
+    data = make_data(attributes=())
+    words = Vocabulary.of(data, DiagnoseConfig()).only("Colors")
+    faint = replace(words, embeddings=normalize(words.embeddings + 0.2 * torch.eye(16)[1], dim=1))
+    found = ranked(data, faint)
+    assert any(entry["clear"] for entry in found.numbers["classes"])
+    assert "but no word describes how" in found.sentence

@@ -73,6 +73,16 @@ def diagnose(subject: Subject, words: Vocabulary) -> list[Finding]:
     ]
 
 
+def notes(trial: Trial) -> list[str]:
+    """What a reader needs to know before the tables."""
+    named = [
+        f"“(named)” marks a method that was told the cue is {fix.cue}, as in {fix.file}."
+        for fix in trial.advice.fixes
+        if fix.words
+    ]
+    return [*filter(None, [one_answer(trial.metrics, trial.advice.model)]), *named]
+
+
 def write_files(trial: Trial, findings: list[Finding], folder: Path, staged: Path) -> None:
     """Into `staged`, from where they will move to `folder`."""
     pictures = {}
@@ -99,7 +109,7 @@ def render(trial: Trial, findings: list[Finding], pictures: dict[str, str], fold
         answer=advice,
         here=folder,
         gaps=None,
-        one_answer=one_answer(metrics, advice.model),
+        notes=notes(trial),
         found=found.section(metrics, order, run.data, trial.found if images else None),
         lowest=wording.lowest_groups(metrics, advice.model, GROUPS_LISTED),
         gallery=page.gallery_of(run, metrics, trial.found, GROUPS_PICTURED) if images else None,
@@ -115,8 +125,10 @@ def print_findings(trial: Trial, findings: list[Finding], folder: Path) -> None:
     screen, advice = Screen(), trial.advice
     screen.say(f"Where {advice.model} fails: accuracy (%), with 95% intervals", "bold")
     terminal.print_groups(screen, advice)
-    if sentence := one_answer(trial.metrics, advice.model):
-        screen.say(sentence)
+    if trial.metrics["found_groups"] == {}:
+        screen.say(wording.about_found(trial.metrics))
+    for note in notes(trial):
+        screen.say(note)
     screen.say()
     screen.say("What to do", "bold")
     for step in advice.steps(folder):

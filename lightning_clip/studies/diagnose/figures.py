@@ -37,7 +37,7 @@ def words(numbers: Numbers) -> Figure:
     for place, entry in enumerate(classes, start=1):
         axes = figure.add_subplot(rows, columns, place)
         best = entry["words"][:WORDS_SHOWN]
-        colours = [RED if word["clear"] else GREY for word in best]
+        colours = [RED if word["clear"] and word["fits"] else GREY for word in best]
         bars = axes.barh(range(len(best)), [word["gap"] for word in best], 0.7, color=colours)
         axes.bar_label(bars, [f"{word['auc']:.2f}" for word in best], padding=2, size=7, color=INK)
         axes.set_yticks(range(len(best)), [short(word["word"], 22) for word in best])
@@ -50,7 +50,7 @@ def words(numbers: Numbers) -> Figure:
     shown, total = len(classes) - len(together), len(numbers["classes"])
     scope = f" {shown} of {total:,} classes." if total > shown else ""
     legend = f"Mean cosine to the word: {numbers['compared']} minus the rest.\nLabels give the AUC"
-    figure.supxlabel(f"{legend}; grey could be chance.{scope}", size=8)
+    figure.supxlabel(f"{legend}; grey is chance or a loose fit.{scope}", size=8)
     return figure
 
 

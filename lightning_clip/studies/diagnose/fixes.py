@@ -3,7 +3,6 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
@@ -25,7 +24,11 @@ class Fix:
     file: str
     methods: list[str]  # those that it adds to the one explained
     options: Options  # the whole config, less the defaults
-    words: list[str]  # for the cue, if it names one
+    naming: Options  # those of the task's options that name the cue, if it does
+
+    @property
+    def words(self) -> list[str]:
+        return self.naming.get("attributes", [])
 
     @property
     def config(self) -> Config:
@@ -44,12 +47,15 @@ class Fix:
         return f"python -m lightning_clip predict --config {shlex.quote(str(folder / self.file))}"
 
     @property
+    def cue(self) -> str:
+        return " against ".join(f"“{word}”" for word in self.words)
+
+    @property
     def about(self) -> str:
         if not self.words:
             return " ".join(ABOUT[method] for method in self.methods)
-        cue = " against ".join(f"“{word}”" for word in self.words)
         return (
-            f"This config names {cue} as the cue, since the labelled classes differ in that. "
+            f"This config names {self.cue} as the cue, since the labelled classes differ in that. "
             "Use it only if that is no part of what makes a class. The name helps most where "
             "few labelled images break the link between cue and class."
         )
@@ -73,16 +79,17 @@ def fixes(config: Config, data: Encoded, explained: str, namer: Namer) -> list[F
         base = merge({"settings": {"balanced": {"pool": pool}}}, base)
     own = [] if explained in config.data.prediction_columns else [explained]
 
-    def fix(file: str, methods: list[str], task: Options, words: list[str]) -> Fix:
+    def fix(file: str, methods: list[str], task: Options) -> Fix:
         first = {"methods": list(dict.fromkeys([*own, *methods]))}
-        return Fix(file, methods, first | (merge(base, {"task": task}) if task else base), words)
+        return Fix(file, methods, first | (merge(base, {"task": task}) if task else base), task)
 
     # Without words for a cue, label_free is of use only where there is nothing else.
     plain = ["label_free"] * (data.task.has_attribute_words or not has_labels)
     plain = [name for name in plain + ["balanced"] * has_labels if name != explained]
-    found = [fix(PLAIN, plain, {}, [])] if plain else []
-    if has_labels and not data.task.attributes and (words := _cue_words(data, rows, namer)):
-        found.append(fix(NAMED, ["label_free", "balanced"], _naming(data, words), words))
+    found = [fix(PLAIN, plain, {})] if plain else []
+    is_named = data.task.attributes or data.task.attribute_wordings or data.task.subattributes
+    if has_labels and not is_named and (words := _cue_words(data, rows, namer)):
+        found.append(fix(NAMED, ["label_free", "balanced"], _naming(data, words)))
     return found
 
 
@@ -107,7 +114,7 @@ def _cue_words(data: Encoded, rows: torch.Tensor, namer: Namer) -> list[str]:
     return list(filter(None, namer.words(rows[is_high], rows[~is_high])))
 
 
-def _naming(data: Encoded, words: list[str]) -> dict[str, Any]:
+def _naming(data: Encoded, words: list[str]) -> Options:
     prompts = data.task.class_prompts
     template = prompts[0] if isinstance(prompts, list) else "a photo of a {class}."
     return {

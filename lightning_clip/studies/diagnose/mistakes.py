@@ -9,10 +9,11 @@ import pandas as pd
 import torch
 from scipy.special import ndtri
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from lightning_clip.config.section import SPLITS
 from lightning_clip.embedding.encoded import BATCH_SIZE, Encoded, Run
-from lightning_clip.finding.vocabulary import Vocabulary
+from lightning_clip.finding.vocabulary import OWN, Vocabulary
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.running import score_method
 from lightning_clip.metrics.breakdown import auroc, margins
@@ -94,24 +95,30 @@ def _hardest(run: Run, method: str, rows: Tensor) -> tuple[Tensor, Tensor]:
 class _Ranking:
     name: str
     wrong: np.ndarray  # [N]
-    gaps: np.ndarray  # [W], the errors' mean cosine to each word, less the other images'
+    step: np.ndarray  # [D], the errors' mean image less that of the others
     aucs: np.ndarray  # [W]
     variance: float  # of the AUC of a word that has nothing to do with the errors
 
-    def describe(self, words: list[str], tests: int) -> dict[str, Any]:
+    def describe(self, vocabulary: Vocabulary, tests: int) -> dict[str, Any]:
         """The AUC tells a word from chance. It cannot order them: a strong cue gives many a 1."""
         threshold = 0.5 + ndtri(1 - FALSE_ALARMS / tests) * np.sqrt(self.variance)  # Bonferroni
         clear = self.aucs > threshold
-        rows: list[dict[str, Any]] = [
-            {"word": word, "gap": float(gap), "auc": float(auc), "clear": bool(is_clear)}
-            for word, gap, auc, is_clear in zip(words, self.gaps, self.aucs, clear, strict=True)
-        ]
+        step = torch.from_numpy(self.step).float()
+        fits = (vocabulary.directions @ normalize(step, dim=0)).numpy() > vocabulary.min_fit
+        columns = {
+            "word": vocabulary.words,
+            "gap": (vocabulary.embeddings @ step).tolist(),
+            "auc": self.aucs.tolist(),
+            "clear": clear.tolist(),
+            "fits": (fits | np.isin(vocabulary.topics, OWN)).tolist(),
+        }
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return {
             "class": self.name,
             "count": len(self.wrong),
             "errors": int(self.wrong.sum()),
             "clear": bool(clear.any()),
-            "words": sorted(rows, key=lambda row: (not row["clear"], -row["gap"])),
+            "words": sorted(rows, key=lambda row: (not row["clear"], not row["fits"], -row["gap"])),
         }
 
 
@@ -127,16 +134,16 @@ def _rank_classes(
         images = data.embeddings[own]
         wrong = is_wrong[labels == label].numpy()
         if min(wrong.sum(), (~wrong).sum()) >= MIN_SIDE:
-            gaps = (texts @ (images[wrong].mean(0) - images[~wrong].mean(0))).numpy()
+            step = (images[wrong].mean(0) - images[~wrong].mean(0)).numpy()
             cosines = (row for part in texts.split(CHUNK) for row in (part @ images.T).numpy())
             aucs = np.array([auroc(row, wrong) for row in cosines])
             variance = _null_variance(wrong, data.column("unit", own).numpy())
-            rankings.append(_Ranking(name, wrong, gaps, aucs, variance))
-            entry = rankings[-1].describe(words, tests)
+            rankings.append(_Ranking(name, wrong, step, aucs, variance))
+            entry = rankings[-1].describe(vocabulary, tests)
             first = texts[words.index(entry["words"][0]["word"])]
             classes.append(entry | _cost(images @ first, wrong))
     classes.sort(key=lambda entry: (not entry["clear"], -entry["errors"] / entry["count"]))
-    together = _pooled(rankings).describe(words, tests) if len(rankings) > 2 else None
+    together = _pooled(rankings).describe(vocabulary, tests) if len(rankings) > 2 else None
     return {"classes": classes, "together": together}
 
 
@@ -156,17 +163,19 @@ def _cost(cosines: Tensor, wrong: np.ndarray) -> dict[str, float]:
 def _pooled(rankings: list[_Ranking]) -> _Ranking:
     """A cue that many small classes share may stand out in none of them alone."""
     weights = np.array([1 / ranking.variance for ranking in rankings])
-    gaps, aucs = np.average([(r.gaps, r.aucs) for r in rankings], axis=0, weights=weights)
+    step = np.average([ranking.step for ranking in rankings], axis=0, weights=weights)
+    aucs = np.average([ranking.aucs for ranking in rankings], axis=0, weights=weights)
     wrong = np.concatenate([ranking.wrong for ranking in rankings])
-    return _Ranking("all together", wrong, gaps, aucs, 1 / weights.sum())
+    return _Ranking("all together", wrong, step, aucs, 1 / weights.sum())
 
 
 def _clear_words(entry: dict[str, Any]) -> list[str]:
-    return [word["word"].removeprefix("with ") for word in entry["words"][:3] if word["clear"]]
+    first = [word for word in entry["words"][:3] if word["clear"] and word["fits"]]
+    return [word["word"].removeprefix("with ") for word in first]
 
 
 def _words_sentence(numbers: dict[str, Any]) -> str:
-    clear = [entry for entry in numbers["classes"] if entry["clear"]]
+    clear = list(filter(_clear_words, numbers["classes"]))
     compared = numbers["compared"]
     sentences = [
         f"The errors on {entry['class']} go with {_quoted(_clear_words(entry))}: accuracy is "
@@ -178,10 +187,15 @@ def _words_sentence(numbers: dict[str, Any]) -> str:
     ]
     if len(clear) > CLASSES_NAMED:
         sentences.append(f"In all, {len(clear):,} classes have such a word.")
-    if (together := numbers["together"]) and together["clear"]:
+    if (together := numbers["together"]) and _clear_words(together):
         words = _quoted(_clear_words(together))
         sentences.append(f"Over all classes, the {compared} go with {words}.")
-    if not sentences:
+    if not sentences and any(e["clear"] for e in filter(None, [*numbers["classes"], together])):
+        sentences.append(
+            f"The {compared} differ from the other images, but no word describes how. Look at "
+            "them, and try words of your own in diagnose.words."
+        )
+    elif not sentences:
         sentences.append(
             f"No word separates {compared} better than chance could: try others, or label more "
             "images."
@@ -214,10 +228,11 @@ def rivalry(subject: Subject) -> Finding:
         return Finding.not_drawn("rivalry", title, subject.why_not_described)
     rows = subject.held_out(own)
     images = subject.data.embeddings[rows]
-    pool = subject.data.pool_of(subject.dat, torch.cat(subject.pool.members).sort().values)
-    dat = subject.dat.fit(subject.data.prompts, pool)
-    nearness = dat.cosines(images.mean(0, keepdim=True)).flatten()
-    rival = _rival(subject, own, subject.predictions[rows], nearness.tolist())
+    pooled = torch.cat(subject.pool.members).sort().values
+    members = [torch.searchsorted(pooled, group) for group in subject.pool.members]
+    pool = subject.data.pool_of(subject.dat, pooled)
+    dat = subject.dat.fit_groups(subject.data.prompts, pool, members)
+    rival = _rival(subject, own, subject.predictions[rows], images.mean(0))
     both = torch.tensor([own, rival])
     cosines = images @ dat.groups.flatten(0, 1)[both].T
     density = dat.density_in(images, both.expand(len(images), -1))
@@ -259,14 +274,15 @@ def _rivalry_sentence(numbers: dict[str, Any]) -> str:
     )
 
 
-def _rival(subject: Subject, own: int, predictions: Tensor, nearness: list[float]) -> int:
-    """Of the commonest wrong answer, the group with the same attribute."""
+def _rival(subject: Subject, own: int, predictions: Tensor, centre: Tensor) -> int:
+    """Of the commonest wrong answer, the group with the same attribute, or the nearest."""
     votes = predictions.bincount(minlength=len(subject.task.classes)).tolist()
     others = (g for g in subject.described if subject.label_of(g) != subject.label_of(own))
 
     def threat(group: int) -> tuple[int, bool, float]:
         is_alike = subject.attribute_of(group) == subject.attribute_of(own)
-        return votes[subject.label_of(group)], is_alike, nearness[group]
+        nearness = subject.data.embeddings[subject.pool.members[group]].mean(0) @ centre
+        return votes[subject.label_of(group)], is_alike and subject.noun == "group", float(nearness)
 
     return max(others, key=threat)
 

@@ -91,9 +91,8 @@ class Subject:
         by_group = accuracy_by_group(correct, torch.repeat_interleave(sizes))
         found = dict(zip(by_group.groups.tolist(), by_group.accuracy.tolist(), strict=True))
 
-        def rank(group: int) -> tuple[bool, float, int]:
-            size = len(self.members[group])
-            return size < MIN_IMAGES, found[group], -size
+        def rank(group: int) -> tuple[bool, float]:
+            return len(self.members[group]) < MIN_IMAGES, found[group]
 
         return {group: found[group] for group in sorted(found, key=rank)}
 

@@ -88,7 +88,7 @@ class Trial:
             methods, scores = pipeline.fit_and_score(lineup_of(config, [explained]), data, config)
         tried = {}
         for fix in fixes:
-            task = data.task.replace(**fix.options["task"]) if fix.words else data.task
+            task = data.task.replace(**fix.naming)
             worded = replace(data, prompts=Prompts(task, data.prompts.embed))
             for name in fix.methods:
                 try:

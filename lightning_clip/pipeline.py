@@ -19,6 +19,7 @@ from lightning_clip.embedding.passes import single_device_trainer
 from lightning_clip.embedding.prepare import in_shards, list_images
 from lightning_clip.embedding.texts import check_prompts
 from lightning_clip.finding.found import Found, find_groups, with_found
+from lightning_clip.finding.vocabulary import own_words
 from lightning_clip.methods.base import Method
 from lightning_clip.methods.lineup import Lineup, joined_failures
 from lightning_clip.methods.registry import check_methods
@@ -105,6 +106,7 @@ def check(config: Config, backbone: Backbone) -> Dataset:
 
 def _checked_lineup(config: Config) -> Lineup:
     lineup = Lineup(config)
+    own_words(config.diagnose)  # for found groups' names; a bad file is refused here
     check_output(config, run_files(lineup.methods))
     tracking.check(config)
     return lineup

@@ -29,13 +29,13 @@ def hidden(draw: Draw, pool: Pool) -> Encoded:
     return Encoded(table, pool.embeddings, Prompts(task, draw.prompts.embed), np.empty(0))
 
 
-def names(draw: Draw) -> Iterator[str]:
-    """A row for each value of the attribute, against all its other values."""
+def names(draw: Draw) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Each value of the attribute, and its names against all its other values."""
     namer, values = Namer(hidden(draw, draw.test), Config()), draw.prompts.task.attributes
     for index, value in enumerate(values[:1] if len(values) == 2 else values):
         has = draw.test.attributes == index
         ends = namer.ends(has.nonzero().flatten(), (~has).nonzero().flatten())
-        yield f"| {value} | {' | '.join(ends)} |"
+        yield value, ends
 
 
 def worst_groups(draw: Draw) -> dict[str, float]:
@@ -56,13 +56,13 @@ def worst_groups(draw: Draw) -> dict[str, float]:
 def report(draws: Iterable[Draw]) -> str:
     rows, results = {}, []
     for draw in draws:
-        rows.setdefault(tuple(draw.prompts.task.attributes), list(names(draw)))
+        rows = dict(names(draw)) | rows  # those of the first split
         results.append({"task": draw.task} | worst_groups(draw))
     table = pd.DataFrame(results).groupby("task", sort=False)
     means, counts = table.mean(), table.count().iloc[:, -1]
     lines = [
         *("| attribute | is called | against |", "|-|-|-|"),
-        *(row for of_set in rows.values() for row in of_set),
+        *(f"| {value} | {' | '.join(ends)} |" for value, ends in rows.items()),
         "\nTrue worst group, %. The named methods' means are over the splits that gave a name.\n",
         f"| task | {' | '.join(means.columns)} | splits with a name |",
         "|-|" + "-:|" * (len(means.columns) + 1),

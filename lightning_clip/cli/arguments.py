@@ -42,7 +42,7 @@ COMMANDS = {
     "predict": Command(
         "cli.commands:run_predict",
         "score methods by group, and save the results",
-        (*FITTING, "report"),
+        (*FITTING, "report", "diagnose.words", "diagnose.words_file"),
         needs_data=True,
     ),
     "classify": Command(

@@ -48,6 +48,7 @@ def test_captions_reach_the_results_and_a_saved_classifier_repeats_them(configur
     table = predictions(config)
     assert table["caption"].str.startswith(captions.preambles[0]).all()
     assert table["caption"].nunique() > 2
+    assert len(captions.completions) == sum(texts is not None for texts in captions.texts)
 
     classifier = Classifier.load(config.output_dir / "classifiers/blip_clip_caption")
     options = Config(cache_dir=Path("other"), trainer=config.trainer)

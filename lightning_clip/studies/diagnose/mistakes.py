@@ -118,7 +118,7 @@ class _Ranking:
             "count": len(self.wrong),
             "errors": int(self.wrong.sum()),
             "clear": bool(clear.any()),
-            "words": sorted(rows, key=lambda row: (not row["clear"], not row["fits"], -row["gap"])),
+            "words": sorted(rows, key=lambda row: (-row["clear"] * (1 + row["fits"]), -row["gap"])),
         }
 
 

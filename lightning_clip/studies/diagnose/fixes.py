@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import PurePath
 
 import torch
 import yaml
@@ -43,7 +43,7 @@ class Fix:
         """What one of its methods is called beside those of the other fix."""
         return f"{method} (named)" if self.words else method
 
-    def command(self, folder: Path) -> str:
+    def command(self, folder: PurePath) -> str:
         return f"python -m lightning_clip predict --config {shlex.quote(str(folder / self.file))}"
 
     @property

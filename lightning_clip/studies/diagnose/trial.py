@@ -9,7 +9,7 @@ from lightning_clip import pipeline
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.finding.found import Found
-from lightning_clip.methods.base import Prompts
+from lightning_clip.methods.base import Method, Prompts
 from lightning_clip.methods.lineup import Lineup
 from lightning_clip.methods.registry import ALL, CATALOG, method_class
 from lightning_clip.metrics.evaluate import evaluate
@@ -82,6 +82,7 @@ class Trial:
     @classmethod
     def of(cls, config: Config, data: Encoded, explained: str, fixes: list[Fix]) -> Self:
         """Each fix is fitted just as `predict` would fit it."""
+        methods: dict[str, Method]
         if explained in config.data.prediction_columns:
             methods, scores = {}, {explained: data.column_scores(config.data.evaluate)[explained]}
         else:

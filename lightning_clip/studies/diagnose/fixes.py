@@ -56,8 +56,8 @@ class Fix:
             return " ".join(ABOUT[method] for method in self.methods)
         return (
             f"This config names {self.cue} as the cue, since the labelled classes differ in that. "
-            "Use it only if that is no part of what makes a class. The name helps most where "
-            "few labelled images break the link between cue and class."
+            "Use it only if that is no part of what makes a class. The name helps where "
+            "balanced cannot find the cue itself, as when many labels are wrong."
         )
 
 

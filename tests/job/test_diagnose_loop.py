@@ -1,5 +1,6 @@
 """From diagnose to the config that it writes, with real images and a tiny model."""
 
+import html
 import json
 import re
 import shlex
@@ -9,9 +10,7 @@ from lightning_clip.report import canvas, tracking
 from lightning_clip.studies.diagnose import command
 
 
-def test_the_printed_command_repeats_the_trial_from_another_folder(
-    cli, pets, tmp_path, monkeypatch
-):
+def test_the_shown_command_repeats_the_trial_from_another_folder(cli, pets, tmp_path, monkeypatch):
     sent, trials, write = [], [], command.write_files
     monkeypatch.setattr(tracking, "send", lambda config, *entries: sent.extend(entries))
     monkeypatch.setattr(command, "write_files", lambda *a: trials.append(a[0]) or write(*a))
@@ -30,7 +29,8 @@ def test_the_printed_command_repeats_the_trial_from_another_folder(
 
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
-    (line,) = re.findall("python -m lightning_clip (.*)", done.out)
+    (line,) = set(re.findall('<pre class="command">python -m lightning_clip (.*)</pre>', page))
+    line = html.unescape(line)
     assert cli(*shlex.split(line)).error is None
     methods = json.loads(Path("runs/fix/metrics.json").read_text())["methods"]
     assert list(methods) == ["dat", "label_free", "balanced"]

@@ -235,7 +235,7 @@ def test_a_column_is_explained_on_found_groups(make_data, edited, diagnosed):
     hidden = edited(hidden, **{PREDICTED + "net": column})
     folder, page, said = diagnosed(hidden, data={"prediction_columns": ["net"]})
     assert "The worst found group of net is 'cat/on grass'. balanced fixes it" in said
-    assert said.index("predict --config") < said.index("principal components")
+    assert said.index("predict --config") < said.index("Words that go with")
     assert page.index('id="found"') < page.index('id="fix"') < page.index('id="pca"')
     duel = json.loads((folder / "rivalry.json").read_text())
     assert duel["title"] == "The worst found group against its rival"

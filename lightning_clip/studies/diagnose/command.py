@@ -59,7 +59,7 @@ def run(config: Config) -> None:
         folder = config.output_dir / "diagnose"
         write_files(trial, findings, folder, staged / "diagnose")
     log_findings(findings, config, folder)
-    print_findings(trial, findings, folder)
+    print_findings(trial, findings[0], folder)
 
 
 def diagnose(subject: Subject, words: Vocabulary) -> list[Finding]:
@@ -121,7 +121,8 @@ def render(trial: Trial, findings: list[Finding], pictures: dict[str, str], fold
     )
 
 
-def print_findings(trial: Trial, findings: list[Finding], folder: Path) -> None:
+def print_findings(trial: Trial, words: Finding, folder: Path) -> None:
+    """The geometry needs its figures, so it is left to the page."""
     screen, advice = Screen(), trial.advice
     screen.say(f"Where {advice.model} fails: accuracy (%), with 95% intervals", "bold")
     terminal.print_groups(screen, advice)
@@ -136,13 +137,12 @@ def print_findings(trial: Trial, findings: list[Finding], folder: Path) -> None:
         if step.code:
             screen.say(f"  {step.code}", wrap=False)  # so that it can be copied
             screen.say(advice.fixes[0].about)
-    for finding in findings:
-        screen.say()
-        screen.say(finding.title, "bold")
-        screen.say(finding.sentence)
+    screen.say()
+    screen.say(words.title, "bold")
+    screen.say(words.sentence)
     screen.say()
     contents = "some" if trial.run.config.report.images else "none"
-    screen.say(f"Page: {folder / PAGE} (it contains {contents} of your images)", wrap=False)
+    screen.say(f"More on why: {folder / PAGE} (it contains {contents} of your images)", wrap=False)
 
 
 def log_findings(findings: list[Finding], config: Config, folder: Path) -> None:

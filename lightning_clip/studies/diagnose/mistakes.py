@@ -196,9 +196,10 @@ def _words_sentence(numbers: dict[str, Any]) -> str:
             "them, and try words of your own in diagnose.words."
         )
     elif not sentences:
+        errors = sum(entry["errors"] for entry in numbers["classes"])
         sentences.append(
-            f"No word separates {compared} better than chance could: try others, or label more "
-            "images."
+            f"No word stands out from chance among these {errors:,} {compared}. They may be too "
+            "few, or need other words."
         )
     if compared == HARDEST:
         sentences.insert(

@@ -1,6 +1,7 @@
 """The explained method and the fixes, scored side by side on given or found groups."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Self
@@ -63,13 +64,13 @@ class Advice(Headline):
     def steps(self, folder: PurePath) -> Iterator[Step]:
         if self.result["mean"] == 1:
             return
-        if not self.fixes:
-            yield Step("No method is left to try. Label more images of the lowest groups.")
+        if not (self.is_ahead or self.raises_mean_alone):
+            lowest = self.worst.name(self.result)
+            yield Step(f"No config clearly helps. Add labelled images like those of {lowest}.")
             return
-        fix, is_better = self.fixes[0], self.is_ahead or self.raises_mean_alone
-        verb = "Save the better classifier" if is_better else "See what to label next"
-        condition = ", if the cue is no part of the class" * bool(fix.words and is_better)
-        yield Step(f"{verb}{condition}:", fix.command(folder))
+        fix = self.fixes[0]
+        condition = ", if the cue is no part of the class" * bool(fix.words)
+        yield Step(f"Save the better classifier{condition}:", fix.command(folder))
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ class Trial:
             for name in fix.methods:
                 try:
                     lineup = lineup_of(fix.config, [name])
-                    fitted, scored = pipeline.fit_and_score(lineup, worded, config)
+                    with _unlogged():
+                        fitted, scored = pipeline.fit_and_score(lineup, worded, config)
                 except UserError as error:
                     log.warning("%s could not be tried: %s", fix.key(name), error)
                     continue
@@ -105,6 +107,20 @@ class Trial:
         run = Run(config.model_copy(update={"report": unaudited}), data, methods, scores)
         found, metrics = pipeline.with_groups(run, evaluate(run) | {"baseline": explained})
         return cls(run, metrics, found, _advice(metrics, tried))
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """A method that is only tried has its say when the user runs the config."""
+
+    def refuse(_: object) -> bool:
+        return False
+
+    log.addFilter(refuse)
+    try:
+        yield
+    finally:
+        log.removeFilter(refuse)
 
 
 def _advice(metrics: Json, tried: dict[str, Fix]) -> Advice:

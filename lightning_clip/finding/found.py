@@ -55,7 +55,8 @@ def find_groups(run: Run) -> Found | None:
     )
 
     index = torch.full_like(labels, UNKNOWN)
-    classes, examples, looks = [], [], []
+    classes: list[int] = []
+    examples, looks = [], []
     namer = _PartNamer(Namer(data, run.config), sorting)
     for label in sorting.applies.any(1).nonzero().flatten().tolist():
         parts, own = sorting.parts(label), scored & (labels == label)

@@ -25,12 +25,11 @@ from lightning_clip.methods.base import (
 )
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes, with_cues
-from lightning_clip.methods.parts.cues import MIN_ROWS
+from lightning_clip.methods.parts.cues import MIN_ROWS, means
 from lightning_clip.methods.parts.discriminant import FLAWLESS, GroupDiscriminant, joined
 from lightning_clip.methods.parts.rows import by_blocks, generator, group_names, rows_by_group
 from lightning_clip.methods.parts.suspects import with_suspect
 from lightning_clip.methods.registry import method_name
-from lightning_clip.metrics.accuracy import accuracy_by_group
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import some
 
@@ -67,12 +66,12 @@ class Balanced(Method):
         size, kept = len(pool), _distinct_rows(pool)
         pool = pool if len(kept) == size else pool[kept]
         told_of, prompts = prompts.task.attributes, with_suspect(prompts, pool)
-        if prompts.task.attributes != told_of:
+        if is_suspect := prompts.task.attributes != told_of:
             log.info(f"Balancing on a cue that looks like {some(prompts.task.attributes)}.")
         has_label = pool.labels != UNKNOWN
         named = with_attributes(prompts, pool.labelled())
         self._name_unseen_groups(prompts.task, named)
-        labelled = with_cues(prompts, named)
+        labelled = with_cues(prompts, named, is_suspect)
 
         told = named if len(prompts.task.attributes) > 1 else labelled  # or the cues found
         attributes = pool.attributes.masked_scatter(has_label, told.attributes)
@@ -119,7 +118,7 @@ class Balanced(Method):
         """A cue with no exception makes the labels much easier to learn than the prompts say."""
         labels = held.pool.labels
         learnt, prompted = (
-            float(accuracy_by_group(predictions == labels, labels).accuracy.mean())
+            float(means((predictions == labels).float(), labels).nanmean())
             for predictions in (held.predictions, by_prompts)
         )
         if learnt > 1 - FLAWLESS and SUSPICIOUS[0] < prompted < SUSPICIOUS[1]:

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import normalize
 
+from lightning_clip.methods.balanced import Balanced
 from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.methods.parts import attributes
 from lightning_clip.methods.parts.suspects import Suspect, with_suspect
@@ -109,3 +111,13 @@ def test_prompts_that_get_every_label_right_are_kept(make_world):
 def test_a_cue_with_no_word_and_no_exception_draws_a_warning(make_world, caplog, sizes, warns):
     unnamed(make_world(sizes, noise=0.22, lean=-0.02), meanings={}).fit("balanced")
     assert ("it may have learnt that" in caplog.text) == warns
+
+
+def test_a_suspect_does_not_hide_a_second_cue(make_world):
+    world = unnamed(make_world([[500, 60], [60, 500]], noise=0.1, lean=0.05))
+    pool, source = world.pool, torch.Generator().manual_seed(0)
+    marked = (torch.rand(len(pool), generator=source) < 0.12 + 0.76 * pool.labels).float()
+    mark = 0.4 * normalize(torch.randn(pool.embeddings.shape[1], generator=source), dim=0)
+    pool = replace(pool, embeddings=pool.embeddings + marked[:, None] * mark)
+    assert with_suspect(world.prompts, pool).task.attributes == PLACES
+    assert len(Balanced().cross_fit(world.prompts, pool).pool.attributes.unique()) == 4

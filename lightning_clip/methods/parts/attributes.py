@@ -44,11 +44,11 @@ def attribute_span(prompts: Prompts) -> Tensor:
     return span_of_differences(texts)
 
 
-def with_cues(prompts: Prompts, pool: Pool) -> Pool:
+def with_cues(prompts: Prompts, pool: Pool, is_suspect: bool = False) -> Pool:
     """A pool with no blank, whose groups are split further by the cues that its attribute misses.
 
     With M named values, an attribute becomes M * the cue's value + its own. A lone name has no
-    values to tell apart, and steers the search instead.
+    values to tell apart, and steers the search instead. A suspect yields to a finer split.
     """
     count = len(prompts.task.attributes)
     hint = _lone_direction(prompts) if count == 1 else None
@@ -57,9 +57,12 @@ def with_cues(prompts: Prompts, pool: Pool) -> Pool:
         if count < 2:
             _report_none(len(pool), was_named=count == 1)
         return pool
-    if evidence(pool.attributes, cues.values) > KNOWN_CUE * evidence(cues.values, cues.values):
+    known = evidence(pool.attributes, cues.values) > KNOWN_CUE * evidence(cues.values, cues.values)
+    if known and not (is_suspect and cues.values.max() >= count):
         return pool
     _describe(prompts.task.classes, overlap(pool.labels, cues.values))
+    if known:
+        return replace(pool, attributes=cues.values)
     return replace(pool, attributes=max(count, 1) * cues.values + pool.attributes)
 
 

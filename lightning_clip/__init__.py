@@ -15,6 +15,7 @@ _HOMES = {
     "GroupAccuracy": "metrics.accuracy",
     "Method": "methods.base",
     "Pool": "methods.base",
+    "Predictor": "serving.predictor",
     "Prompts": "methods.base",
     "Queries": "methods.base",
     "ShardDataModule": "data.datamodule",

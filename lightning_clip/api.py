@@ -19,11 +19,12 @@ from lightning_clip.data.load import dataset_of
 from lightning_clip.embedding.encoded import BATCH_SIZE, Encoded
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import Prompts, Queries
-from lightning_clip.methods.registry import check_methods, make_method, method_name
-from lightning_clip.methods.running import checked_scores, fit_method, seeded
+from lightning_clip.methods.registry import check_methods, make_method
+from lightning_clip.methods.running import fit_method
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
-from lightning_clip.serving.classify import as_table, classify_images, encode_images
+from lightning_clip.serving.classify import classify_images, encode_images
+from lightning_clip.serving.decisions import decide
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest
 
@@ -100,18 +101,9 @@ def fit(
 def classify_embeddings(classifier: Classifier | str | Path, embeddings: ArrayLike) -> pd.DataFrame:
     """`prediction` and scores for each row of embeddings [N, D] from the classifier's model."""
     classifier = _loaded(classifier)
-    if needs := classifier.method.uses & {"test attribute", "test captions"}:
-        name = method_name(classifier.method)
-        raise UserError(f"{name} needs the {min(needs)} as well as embeddings. Use another method.")
+    classifier.check_embeddings_suffice()
     rows = _as_rows(embeddings, classifier.width)
-    scores = torch.empty(0, len(classifier.classes))
-    with seeded(classifier.method, classifier.config.seed), torch.no_grad():
-        for start, batch in _unit_batches(rows):
-            part = checked_scores(classifier.method, Queries(batch), len(classifier.classes))
-            if start == 0:  # some methods score in float64
-                scores = part.new_empty(len(rows), part.shape[1])
-            scores[start : start + len(part)] = part
-    return as_table(scores, classifier.classes)
+    return decide(classifier, (Queries(batch) for _, batch in _unit_batches(rows)))
 
 
 def _loaded(classifier: Classifier | str | Path) -> Classifier:

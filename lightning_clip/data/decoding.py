@@ -1,13 +1,15 @@
-"""Image bytes to upright 8-bit RGB, the same way for every model."""
+"""Image files, and pictures in memory, to upright 8-bit RGB, the same way for every model."""
 
 import io
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from itertools import islice
-from typing import Any, TypeVar
+from pathlib import Path
+from stat import S_ISREG
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -65,27 +67,85 @@ def name_unreadable(reasons: dict[str, str], limit: int = 20) -> str:
     return f"{len(reasons):,} of the images cannot be read: {named}{more}."
 
 
-def decode(data: bytes, shrink: Callable[[Image.Image], Small]) -> Small:
-    """What `shrink` makes of the whole picture. A huge one is freed before the next is decoded."""
-    with _as_unreadable():
-        image = _open(data)
+def read_file(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not S_ISREG(status.st_mode):
+            raise UnreadableImageError("not a file")
+        _check_size(status.st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise UnreadableImageError(error.strerror) from error
+
+
+def read_stream(file: IO[bytes]) -> bytes:
+    """From where it stands to its end."""
+    data = bytearray()
+    while part := file.read(2**20):
+        data += part
+        _check_size(len(data))
+    return bytes(data)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise UnreadableImageError(f"over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+
+
+def decode(source: bytes | Image.Image, shrink: Callable[[Image.Image], Small]) -> Small:
+    """What `shrink` makes of the whole picture. A huge one is freed before the next is decoded.
+
+    `source` is a file's bytes, or a loaded image, which stays as it is.
+    """
+    data = None if isinstance(source, Image.Image) else source
+    with as_unreadable():
+        image = source if isinstance(source, Image.Image) else _open(source)
+        if not min(image.size):
+            raise ValueError("it has no pixels")
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
 
     def shrunk() -> Small:
-        with _as_unreadable():
+        with as_unreadable():
             picture = _upright_rgb(image, data)
         return shrink(picture)
 
     if image.width * image.height <= HUGE_PIXELS:
         return shrunk()
     # glibc keeps what each living thread has freed, and hands an ended thread's on to the next.
-    with _one_huge_image, closing(image), ThreadPoolExecutor(1) as thread:
+    with (
+        _one_huge_image,
+        closing(image) if data else nullcontext(),
+        ThreadPoolExecutor(1) as thread,
+    ):
         return thread.submit(shrunk).result()
 
 
+def from_array(pixels: np.ndarray) -> Image.Image:
+    """From uint8 or uint16 [H, W, C]: grey or RGB, and then perhaps alpha."""
+    if pixels.itemsize == 2:
+        has_alpha = pixels.shape[2] in (2, 4)
+        levels = pixels[..., :-1] if has_alpha else pixels
+        if pixels.shape[2] == 2:  # as Pillow opens such a file
+            levels = levels.repeat(3, 2)
+        return _from_16_bits(
+            levels, (pixels[..., -1:] >> 8).astype(np.uint8) if has_alpha else None
+        )
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _from_16_bits(levels: np.ndarray, alpha: np.ndarray | None) -> Image.Image:
+    """`levels` [H, W, 1 or 3], and the high bytes of `alpha` [H, W, 1]."""
+    pixels = _to_8_bits(levels)
+    if alpha is None:
+        return from_array(pixels)
+    if (opaque := alpha.max()) in (3, 15, 63):
+        alpha = alpha * (255 // opaque)  # it has 10, 12 or 14 bits
+    return from_array(np.concatenate([pixels, alpha], 2))
+
+
 @contextmanager
-def _as_unreadable() -> Iterator[None]:
+def as_unreadable() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError as error:
@@ -112,20 +172,17 @@ def _open(data: bytes) -> ImageFile.ImageFile:
     return file
 
 
-def _upright_rgb(file: ImageFile.ImageFile, data: bytes) -> Image.Image:
-    layout = _raw_mode(file)
-    ImageOps.exif_transpose(file, in_place=True)
-    image: Image.Image = file
-    if file.mode in ("RGB", "RGBA") and ";16" in layout:
-        pixels = np.array(file)  # [H, W, 3 or 4]
-        levels = pixels[..., :3].astype(np.uint16) << 8 | _low_bytes(data)
-        pixels[..., :3] = _to_8_bits(levels)
-        if file.mode == "RGBA" and (opaque := pixels[..., 3].max()) in (3, 15, 63):
-            pixels[..., 3] *= 255 // opaque  # the high byte of an alpha of 10, 12 or 14 bits
-        image = Image.fromarray(pixels)
+def _upright_rgb(file: Image.Image, data: bytes | None) -> Image.Image:
+    """Without its `data`, the image is a caller's, and is not changed."""
+    layout = _raw_mode(file) if data else ""
+    image = ImageOps.exif_transpose(file, in_place=bool(data)) or file  # type: ignore[call-overload]
+    if data and file.mode in ("RGB", "RGBA") and ";16" in layout:
+        high = np.asarray(image)  # [H, W, 3 or 4]
+        levels = high[..., :3].astype(np.uint16) << 8 | _low_bytes(data)
+        image = _from_16_bits(levels, high[..., 3:] if file.mode == "RGBA" else None)
     elif file.mode == "F" or file.mode.startswith("I"):
         # Pillow takes TIFF's unsigned 32 bits as signed, and heeds "white is zero" only at 8 bits.
-        levels = np.asarray(file).view(np.uint32) if layout == "I;32N" else np.asarray(file)
+        levels = np.asarray(image).view(np.uint32) if layout == "I;32N" else np.asarray(image)
         image = Image.fromarray(_to_8_bits(levels))
         if file.format == "TIFF" and file.getexif().get(Tag.PhotometricInterpretation) == 0:
             image = ImageOps.invert(image)
@@ -135,7 +192,7 @@ def _upright_rgb(file: ImageFile.ImageFile, data: bytes) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _raw_mode(file: ImageFile.ImageFile) -> str:
+def _raw_mode(file: Any) -> str:
     """How a PNG, TIFF or PPM file lays out a pixel, such as RGB;16B."""
     layout: Any = file.tile[0].args if file.format in ("PNG", "TIFF", "PPM") else ""
     return layout if isinstance(layout, str) else layout[0]

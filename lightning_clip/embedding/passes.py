@@ -186,7 +186,10 @@ class CacheWriter(BasePredictionWriter):
 def _join(parts: Sequence[Any]) -> Values:
     if not isinstance(parts[0], Tensor):
         return [text for part in parts for text in part]
-    vectors = torch.cat(list(parts)).float().cpu()
+    return refuse_nan(torch.cat(list(parts)).float().cpu()).numpy()
+
+
+def refuse_nan(vectors: Tensor) -> Tensor:
     if not vectors.isfinite().all():
         raise UserError("The model returned NaN or infinity. Try --trainer.precision 32-true.")
-    return vectors.numpy()
+    return vectors

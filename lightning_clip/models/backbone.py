@@ -72,11 +72,12 @@ class Backbone(ABC):
 
 
 def load_backbone(
-    config: ModelConfig, cache_dir: Path, fitted_on: dict[str, Any] | None = None
+    config: ModelConfig, cache_dir: Path | None, fitted_on: dict[str, Any] | None = None
 ) -> Backbone:
     """Only the library that has the model is imported.
 
     `fitted_on` is a classifier's `identity`, which says what a checkpoint file does not.
+    Without a `cache_dir`, nothing is written.
     """
     if fitted_on is None:
         _refuse_unused(config)

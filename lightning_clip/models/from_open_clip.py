@@ -43,7 +43,7 @@ CHECK_THE_CONFIG = "Check the model's config, and the version of open_clip that 
 
 class OpenClipBackbone(Backbone):
     def __init__(
-        self, config: ModelConfig, cache_dir: Path, fitted_on: dict[str, Any] | None = None
+        self, config: ModelConfig, cache_dir: Path | None, fitted_on: dict[str, Any] | None = None
     ) -> None:
         self.name = config.name
         self.source = source = locate(config, fitted_on)

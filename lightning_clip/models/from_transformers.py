@@ -65,7 +65,7 @@ def _quiet() -> Iterator[None]:
 
 
 class TransformersBackbone(Backbone):
-    def __init__(self, name: str, cache_dir: Path) -> None:
+    def __init__(self, name: str, cache_dir: Path | None) -> None:
         self.name = name
         self.model = self._load()
         self.tokenizer = load_tokenizer(name)

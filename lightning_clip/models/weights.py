@@ -13,7 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from PIL import Image
 from torch import Tensor
 
-from lightning_clip.utils.digests import digest_file, digest_json
+from lightning_clip.utils.digests import digest_content, digest_file, digest_json
 from lightning_clip.utils.errors import HOW_TO_GO_OFFLINE, UserError
 from lightning_clip.utils.guest import plain_float32
 
@@ -90,9 +90,10 @@ def seeded_init() -> Iterator[None]:
         yield
 
 
-def digest_weights(files: list[Path], cache_dir: Path) -> str:
-    """Identifies weights by content, wherever they lie."""
-    return digest_json(sorted(digest_file(file, cache_dir) for file in files))
+def digest_weights(files: list[Path], cache_dir: Path | None) -> str:
+    """Identifies weights by content, wherever they lie. Without a cache, it reads them all."""
+    hashes = (digest_file(file, cache_dir) if cache_dir else digest_content(file) for file in files)
+    return digest_json(sorted(hashes))
 
 
 def require_words(tokenizer: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from torch.nn.functional import normalize
 
 from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
+from lightning_clip.embedding import hardware
 from lightning_clip.embedding.encoded import Run
 from lightning_clip.methods.base import Method, Queries
 from lightning_clip.methods.parts.rows import generator
@@ -52,6 +53,32 @@ class Classifier:
             blip = config.blip.model_copy(update={"preambles": run.data.captions.preambles})
             config = config.model_copy(update={"blip": blip})
         return cls(run.methods[name], config, run.data.backbone, run.data.embeddings.shape[1])
+
+    def to(self, device: torch.device) -> Self:
+        with blamed(self.method, f"moving to {device}"):
+            return replace(self, method=self.method.to(device))
+
+    def config_with(self, options: Config) -> Config:
+        """For new images. Whatever was set in `options` holds over what it was fitted with."""
+        saved = self.config.model_dump(include={"task", "model", "blip"})
+        is_native = hardware.precision(options.trainer) != "32-true"  # else far slower than float32
+        saved["trainer"] = {"precision": self.config.trainer.precision if is_native else "32-true"}
+        return Config(**merge(saved, options.model_dump(exclude_unset=True)))
+
+    def check_images_suffice(self) -> None:
+        if "test attribute" in self.method.uses:
+            raise UserError(
+                f"{method_name(self.method)} needs the true attribute of each image, which new "
+                "ones lack. Use a classifier that does not, such as tie_star or balanced."
+            )
+
+    def check_embeddings_suffice(self) -> None:
+        self.check_images_suffice()
+        if "test captions" in self.method.uses:
+            raise UserError(
+                f"{method_name(self.method)} needs a caption of each new image, which only "
+                "classify writes. Use that, or a classifier such as blip_clip_image or balanced."
+            )
 
     def check_backbone(self, identity: dict[str, object]) -> None:
         """Refuse other embeddings. A setting that only one side knows is from another release."""

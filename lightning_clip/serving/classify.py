@@ -8,24 +8,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from torch import Tensor
+import torch
 
-from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
 from lightning_clip.config.section import absolute
 from lightning_clip.data.dataset import Dataset
-from lightning_clip.data.shards.write import with_addresses
-from lightning_clip.data.sources.unlabelled import list_unlabelled
+from lightning_clip.data.sources.unlabelled import addressed_in_place, list_unlabelled
 from lightning_clip.embedding import hardware
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.images import encode_dataset
-from lightning_clip.embedding.passes import single_device_trainer
-from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.registry import method_name
-from lightning_clip.methods.running import seeded
+from lightning_clip.methods.base import UNKNOWN, Queries
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
-from lightning_clip.serving.module import score
+from lightning_clip.serving.decisions import decide
 from lightning_clip.utils.digests import digest, source_lock
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import check_writable, would_be_lost
@@ -38,28 +33,19 @@ SPLIT = "test"
 def classify_images(
     classifier: Classifier, images: Sequence[str], options: Config
 ) -> pd.DataFrame | None:
-    """One row per image. Ranks other than 0 get None.
-
-    Whatever was set in `options` holds over the classifier's own config.
-    """
-    method = classifier.method
-    if "test attribute" in method.uses:
-        raise UserError(
-            f"{method_name(method)} needs the true attribute of each image, which new ones lack. "
-            "Use a classifier that does not, such as tie_star or balanced."
-        )
-    saved = classifier.config.model_dump(include={"task", "model", "blip"})
-    fitted_in = classifier.config.trainer.precision
-    is_native = hardware.precision(options.trainer) != "32-true"  # else far slower than float32
-    saved["trainer"] = {"precision": fitted_in if is_native else "32-true"}
-    config = Config(**merge(saved, options.model_dump(exclude_unset=True)))
+    """One row per image. Ranks other than 0 get None."""
+    classifier.check_images_suffice()
+    config = classifier.config_with(options)
     data = encode_images(config, images, classifier)
     if data is None:
         return None
-    trainer = single_device_trainer(config.trainer)
-    with seeded(method, classifier.config.seed):
-        scores = score(method, data.batches(method, SPLIT), trainer, len(classifier.classes))
-    return pd.concat([data.table["key"], as_table(scores, classifier.classes)], axis=1)
+    device = hardware.launched_device(config.trainer, local_rank=0)
+    batches = (_moved(batch, device) for batch in data.batches(classifier.method, SPLIT))
+    return pd.concat([data.table["key"], decide(classifier.to(device), batches)], axis=1)
+
+
+def _moved(batch: Queries, device: torch.device) -> Queries:
+    return Queries(**{name: v.to(device) for name, v in vars(batch).items() if v is not None})
 
 
 def encode_images(
@@ -68,8 +54,9 @@ def encode_images(
     """With a classifier: all that it needs, from the weights that it was fitted on."""
     source = absolute(images[0]) if images else None
     with source_lock(source, config.cache_dir):
-        table = list_unlabelled(list(images), config.cache_dir)
-        table = with_addresses(table, source, config.cache_dir)
+        table = addressed_in_place(
+            list_unlabelled(list(images), config.cache_dir), config.cache_dir
+        )
     table = table.assign(label=UNKNOWN, attribute=UNKNOWN, split=SPLIT, unit=table.index)
     fitted_on = classifier.backbone if classifier else None
     backbone = load_backbone(config.model, config.cache_dir, fitted_on)
@@ -79,14 +66,6 @@ def encode_images(
     return encode_dataset(
         config, Dataset(table, config.task, np.zeros((0, 1))), backbone, captioned
     )
-
-
-def as_table(scores: Tensor, classes: list[str]) -> pd.DataFrame:
-    """`prediction`, and `score:CLASS` for each class."""
-    columns = [f"score:{name}" for name in classes]
-    table = pd.DataFrame(scores.numpy(), columns=columns, copy=False)
-    table.insert(0, "prediction", pd.array(classes, dtype="str")[scores.argmax(1).numpy()])
-    return table
 
 
 def run(config: Config, classifier: Path, images: list[str], output: Path) -> None:

@@ -40,8 +40,15 @@ def score(
     """[N, C] on the CPU, computed on the trainer's device."""
     fields = ({k: v for k, v in vars(batch).items() if v is not None} for batch in batches)
     parts: Any = trainer.predict(ClassifierModule(method, class_count), fields)
+    return joined_rows(parts)
+
+
+def joined_rows(parts: list[Tensor]) -> Tensor:
+    """On the CPU. It empties `parts` as it goes, whereas torch.cat would hold all rows twice."""
+    if len(parts) == 1:
+        return parts.pop().cpu()
     sizes = [len(part) for part in parts]
-    scores = torch.empty(sum(sizes), parts[0].shape[1], dtype=parts[0].dtype)
-    for rows in reversed(scores.split(sizes)):  # torch.cat would hold all scores twice
+    joined = torch.empty(sum(sizes), parts[0].shape[1], dtype=parts[0].dtype, device="cpu")
+    for rows in reversed(joined.split(sizes)):
         rows.copy_(parts.pop())
-    return scores
+    return joined

@@ -5,8 +5,8 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -31,6 +31,13 @@ def as_guest() -> Iterator[None]:
 
 
 @contextmanager
+def inferring() -> Iterator[None]:
+    """For short calls from many threads. `as_guest` would rewind the others' random numbers."""
+    with _shared_float32, plain_float32(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@contextmanager
 def plain_float32() -> Iterator[None]:
     """New tensors are float32 on the CPU, and products of float32 tensors are not rounded."""
     with _process_wide_float32(), ExitStack() as undo:
@@ -45,9 +52,13 @@ def plain_float32() -> Iterator[None]:
 @contextmanager
 def exact_convolutions() -> Iterator[None]:
     """For image encoders alone: meanwhile, `cudnn.flags` and `torch.export` raise in any thread."""
-    cudnn: Any = torch.backends.cudnn
-    with _unrounded(cudnn, cudnn.conv):  # in TF32 by default
+    with _shared_convolutions:
         yield
+
+
+def _unrounded_convolutions() -> AbstractContextManager[None]:
+    cudnn: Any = torch.backends.cudnn
+    return _unrounded(cudnn, cudnn.conv)  # in TF32 by default
 
 
 @contextmanager
@@ -80,10 +91,11 @@ def _put_back(product: Any, precision: str) -> None:
             product.fp32_precision = value
 
 
-class _Visit:
-    """What threads share. Of calls that overlap, the first saves it and the last restores it."""
+class _Shared:
+    """A process-wide context. Of calls that overlap, the first enters it and the last leaves."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.context = context
         self.lock = threading.Lock()
         self.calls = 0
         self.undo = ExitStack()
@@ -91,7 +103,7 @@ class _Visit:
     def __enter__(self) -> None:
         with self.lock:
             if not self.calls:
-                self.undo = _set_aside()
+                self.undo.enter_context(self.context())
             self.calls += 1
 
     def __exit__(self, *_: object) -> None:
@@ -99,9 +111,6 @@ class _Visit:
             self.calls -= 1
             if not self.calls:
                 self.undo.close()
-
-
-_visit = _Visit()
 
 
 def _set_aside() -> ExitStack:
@@ -118,9 +127,14 @@ def _set_aside() -> ExitStack:
         undo.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
         if gpus:
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
-        undo.enter_context(_process_wide_float32())
+        undo.enter_context(_shared_float32)
         undo.enter_context(quiet_lightning())
         return undo.pop_all()
+
+
+_visit = _Shared(_set_aside)
+_shared_float32 = _Shared(_process_wide_float32)
+_shared_convolutions = _Shared(_unrounded_convolutions)
 
 
 def _stop_new_monitors(before: list[threading.Thread]) -> None:

@@ -270,6 +270,8 @@ def test_a_classifier_says_how_its_checkpoint_file_was_read(register, predict, s
     description.write_text(json.dumps(saved))
     again = lightning_clip.classify(description.parent, "pets").set_index("key")
     assert list(again.prediction[run.index]) == list(run.balanced)
+    served = lightning_clip.Predictor.load(description.parent)(f"pets/{key}" for key in run.index)
+    assert list(served["score:dog"]) == pytest.approx(list(run["balanced:dog"]), abs=1e-3)
 
     other = f"{save_clip(seed=1).removeprefix('local-dir:')}/open_clip_model.safetensors"
     for change in ({"pretrained": other}, {"trained_like": "first"}):

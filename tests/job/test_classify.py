@@ -4,6 +4,7 @@ import logging
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 from weakref import ref
 
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 import lightning_clip
 from lightning_clip import ClipEncoder, UserError
 from lightning_clip.methods.registry import CATALOG
+from lightning_clip.serving import classify as serving
 
 STANDALONE = [name for name in CATALOG if name != "tie" and not name.startswith("blip")]
 
@@ -46,6 +48,62 @@ def test_files_and_shards_can_be_mixed(cli, predict, draw):
     assert classify(cli, "balanced", "shards/test", "one.jpg").error is None
     new = pd.read_parquet("new.parquet").set_index("key").prediction
     assert new.to_dict() == run.balanced.to_dict() | {"one.jpg": "dog"}
+
+
+def test_files_are_read_where_they_lie_and_each_picture_is_encoded_once(
+    pets, tiny_clip, draw, encoded, monkeypatch
+):
+    def embed(images="pets"):
+        keys, embeddings = lightning_clip.embed(images, model={"name": tiny_clip})
+        return dict(zip(keys, embeddings.tolist(), strict=True))
+
+    shutil.copy("pets/test.0.png", "pets/copy.png")
+    first, picture = embed(), Path("pets/test.0.png").read_bytes()
+    assert (len(first), sum(encoded), first["copy.png"]) == (49, 48, first["test.0.png"])
+    stored = [path for path in Path("cache").rglob("*") if path.is_file()]
+    assert not [path for path in stored if picture[100:200] in path.read_bytes()]
+
+    read, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or read_bytes(path))
+    draw(1000).save("pets/copy.png")
+    second = embed()
+    assert {name for name in read if name.endswith(".png")} == {"copy.png"}
+    assert [key for key in first if first[key] != second[key]] == ["copy.png"]
+    assert embed(Path("pets").rename("moved")) == second
+    assert sum(encoded) == 49
+
+
+def test_a_file_that_changes_during_the_job_is_named_and_poisons_no_cache(
+    pets, tiny_clip, draw, monkeypatch
+):
+    embed = partial(lightning_clip.embed, "pets/test.[0-2].png", model={"name": tiny_clip})
+    original, load = Path("pets/test.1.png").read_bytes(), serving.load_backbone
+
+    def meddling(*arguments):
+        draw(1000).save("pets/test.1.png")
+        Path("pets/test.2.png").unlink()
+        return load(*arguments)
+
+    expected = embed(cache_dir="other")[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(serving, "load_backbone", meddling)
+        with pytest.raises(UserError, match=r"1.png' \(it changed.*2.png' \(No such file"):
+            embed()
+    Path("pets/test.1.png").write_bytes(original)
+    torch.testing.assert_close(embed()[1], expected[:2], atol=0.02, rtol=0)
+
+
+def test_unreadable_files_are_named_or_skipped(cli, predict, monkeypatch):
+    predict()
+    Path("pets/broken.png").write_bytes(b"no picture")
+    Path("pets/huge.png").write_bytes(bytes(2**20 + 1))
+    monkeypatch.setattr("lightning_clip.data.decoding.MAX_IMAGE_BYTES", 2**20)
+    error = classify(cli, "balanced", "pets").error
+    assert "'broken.png' (not an image" in error
+    assert "'huge.png' (over the limit" in error
+    assert classify(cli, "balanced", "pets", "--data.skip_unreadable", "true").error is None
+    assert len(pd.read_parquet("new.parquet")) == 48
+    assert "No other image" in classify(cli, "balanced", "pets/huge.png").error
 
 
 def test_what_cannot_be_classified_says_why(cli, predict, save_clip):
@@ -143,7 +201,7 @@ def test_the_walk_from_photos_to_a_classifier(cli, pets, tiny_clip, draw):
     metrics = json.loads(Path("runs/pets/metrics.json").read_text())
     assert metrics["methods"]["balanced"]["pool"]["class_labels"] == 32
     assert pd.read_parquet("new.parquet").prediction.tolist() == ["dog"]
-    assert namespace["table"].prediction.tolist() == ["dog"]
+    assert namespace["table"].prediction.tolist() == [namespace["answer"]] == ["dog"]
 
 
 def test_a_call_frees_its_encoder_without_the_collector(pets, tiny_clip, monkeypatch):

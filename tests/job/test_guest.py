@@ -20,7 +20,7 @@ import atexit, builtins, gc, logging, multiprocessing, os, random, signal, sys, 
 from pathlib import Path
 import matplotlib, numpy as np, torch, tqdm
 unused = random.getstate()
-from lightning_clip import Classifier, ClipEncoder, ShardDataModule, UserError
+from lightning_clip import Classifier, ClipEncoder, Predictor, ShardDataModule, UserError
 from lightning_clip import classify, classify_embeddings, embed, fit, predict
 from lightning_clip.utils.guest import as_guest
 
@@ -82,6 +82,7 @@ fitted = unchanged(fit, "balanced", embeddings, np.arange(48) % 2, config="pets.
 unchanged(fitted.save, "saved")
 unchanged(classify_embeddings, unchanged(Classifier.load, "saved"), embeddings)
 unchanged(classify, fitted, "pets")
+unchanged(unchanged(Predictor.load, "saved").__call__, ["pets/test.0.png"] * 3)
 unchanged(ClipEncoder.from_pretrained, sys.argv[1])
 unchanged(ShardDataModule, "pets", np.array, cache_dir="third")
 unchanged(show_a_librarys_bar)

@@ -82,6 +82,22 @@ def test_a_classifier_accepts_its_model_and_classifies_the_shards_as_it_did(move
     assert_allclose(scores(found, "score"), scores(before, name), rtol=1e-2, atol=1e-3)
 
 
+def test_a_predictor_classifies_the_images_as_their_run_did(moved):
+    before, files = predictions("every_method"), {}
+    with tarfile.open("shards/test/000000.tar") as shard:
+        members = {member.name: shard.extractfile(member).read() for member in shard}
+    for name in [name for name in members if name.endswith(".json")]:
+        files[json.loads(members[name])["key"]] = members[name.replace(".json", ".png")]
+    options = {name: moved[name] for name in ("model", "trainer")}
+    for name in ("zero_shot", "balanced", "dat", "blip_clip_image", PLUG_IN):
+        predictor = lightning_clip.Predictor.load(f"every_method/classifiers/{name}", **options)
+        found = predictor(files[key] for key in before.index)
+        assert found["prediction"].tolist() == before[name].tolist()
+        assert_allclose(scores(found, "score"), scores(before, name), rtol=1e-2, atol=1e-3)
+    with pytest.raises(lightning_clip.UserError, match="needs a caption"):
+        lightning_clip.Predictor.load("every_method/classifiers/blip_clip_caption", **options)
+
+
 def test_a_run_repeats_from_its_config_and_shards_and_its_folder_loses_nothing(moved):
     shutil.copytree("two_methods", "before")
     here = {"data": {"root": "shards"}, "output_dir": "two_methods"}

@@ -16,7 +16,12 @@ from typing import IO, Any, NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from lightning_clip.data.decoding import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
+from lightning_clip.data.decoding import (
+    IMAGE_SUFFIXES,
+    MAX_IMAGE_BYTES,
+    UnreadableImageError,
+    read_file,
+)
 from lightning_clip.utils.cache import read_entry, write_entry
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest, is_intact, seal, stamp
@@ -27,6 +32,7 @@ from lightning_clip.utils.versions import part_folder
 TEXT_MEMBERS = ("cls", "txt", "json")
 MAX_TEXT_BYTES = 16 * 2**20
 ANY_IMAGE = ".img"  # for a packed file whose own suffix does not say that it is an image
+WHOLE_FILE = -1  # the end of an address whose `shard` is itself the image's file
 INDEX = pa.schema(
     [(name, pa.string()) for name in ("key", "_digest", *TEXT_MEMBERS)]
     + [("_start", pa.int64()), ("_end", pa.int64())]
@@ -67,6 +73,11 @@ def addresses(rows: pd.DataFrame) -> list[Address]:
 
 
 def read_image(address: Address) -> bytes:
+    if address.end == WHOLE_FILE:
+        if digest(data := read_file(Path(address.shard))) != address.digest:
+            raise UnreadableImageError("it changed while in use")
+        return data
+
     from webdataset.tariterators import tar_file_iterator  # imports torch
 
     with Path(address.shard).open("rb") as shard:

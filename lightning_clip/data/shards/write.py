@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
-from stat import S_ISREG
 from typing import Any
 from uuid import uuid4
 
@@ -16,9 +15,9 @@ from lightning_clip.config.run import DataConfig
 from lightning_clip.data.decoding import (
     HOW_TO_SKIP,
     IMAGE_SUFFIXES,
-    MAX_IMAGE_BYTES,
     UnreadableImageError,
     name_unreadable,
+    read_file,
 )
 from lightning_clip.data.listing import Listing
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
@@ -37,16 +36,8 @@ Sample = dict[str, Any]
 
 def image_member(path: Path) -> Sample:
     """The file's bytes, under the member suffix that marks them as the sample's image."""
-    try:
-        status = path.stat()
-        if not S_ISREG(status.st_mode):
-            raise UnreadableImageError("not a file")
-        if status.st_size > MAX_IMAGE_BYTES:
-            raise UnreadableImageError(f"over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
-        suffix = path.suffix.lower() if path.suffix.lower() in IMAGE_SUFFIXES else ANY_IMAGE
-        return {suffix[1:]: path.read_bytes()}
-    except OSError as error:
-        raise UnreadableImageError(error.strerror) from error
+    suffix = path.suffix.lower() if path.suffix.lower() in IMAGE_SUFFIXES else ANY_IMAGE
+    return {suffix[1:]: read_file(path)}
 
 
 def write_shards(samples: Iterable[Sample], paths: Iterator[Path]) -> dict[Path, int]:

@@ -26,6 +26,7 @@ from lightning_clip.methods.registry import check_methods
 from lightning_clip.methods.running import seeded
 from lightning_clip.metrics.audit import check_audit
 from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.metrics.gate import check_gate, judge
 from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.report import tracking
 from lightning_clip.report.folder import check_output, saving
@@ -44,6 +45,11 @@ class Results:
     classifiers: dict[str, Classifier]  # those that were saved
     failures: dict[str, UserError]  # of methods that have no scores, or no classifier
     found: Found | None = None  # the groups that the run found by itself, if it searched
+
+    @property
+    def passed(self) -> bool | None:
+        """Whether the run keeps to the limits of its config's `gate`. None if it has none."""
+        return gate["passed"] if (gate := self.metrics["gate"]) else None
 
     def raise_failures(self) -> None:
         if self.failures:
@@ -74,6 +80,7 @@ def predict(
     found, metrics = with_groups(run, evaluate(run))
     if lineup.failures:
         metrics["failures"] = {name: str(error) for name, error in lineup.failures.items()}
+    metrics["gate"] = judge(config.gate, metrics)
 
     with saving(run.config, run_files(classifiers), data) as (placed, staged):
         run = replace(run, config=placed)
@@ -107,6 +114,7 @@ def check(config: Config, backbone: Backbone) -> Dataset:
 def _checked_lineup(config: Config) -> Lineup:
     lineup = Lineup(config)
     own_words(config.diagnose)  # for found groups' names; a bad file is refused here
+    check_gate(config, [*lineup.methods, *lineup.added])
     check_output(config, run_files(lineup.methods))
     tracking.check(config)
     return lineup

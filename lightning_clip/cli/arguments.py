@@ -42,7 +42,7 @@ COMMANDS = {
     "predict": Command(
         "cli.commands:run_predict",
         "score methods by group, and save the results",
-        (*FITTING, "report", "diagnose.words", "diagnose.words_file"),
+        (*FITTING, "report", "gate", "diagnose.words", "diagnose.words_file"),
         needs_data=True,
     ),
     "classify": Command(
@@ -70,7 +70,7 @@ COMMANDS = {
     "compare": Command(
         "studies.compare:run",
         "run predict for several configs and seeds, and collect the table",
-        (*(name for name in FITTING if name not in ("seed", "output_dir")), "report"),
+        (*(name for name in FITTING if name not in ("seed", "output_dir")), "report", "gate"),
         {
             "--seeds": {"help": "by default, each config's own", "type": int, "nargs": "+"},
             "--output": _path(

@@ -4,16 +4,21 @@ from pathlib import Path
 
 from lightning_clip.config.run import Config
 from lightning_clip.utils.digests import source_lock
+from lightning_clip.utils.errors import GateError
 from lightning_clip.utils.files import check_writable
 
 
 def run_predict(config: Config) -> None:
     from lightning_clip.pipeline import predict
+    from lightning_clip.report.gate import print_verdict
     from lightning_clip.report.terminal import print_results
 
     if (results := predict(config)) is not None:
         print_results(results.run, results.metrics)
+        print_verdict(results.metrics)
         results.raise_failures()
+        if results.passed is False:
+            raise GateError
 
 
 def run_pack(config: Config, output: Path) -> None:

@@ -12,11 +12,12 @@ from typing import NoReturn
 
 from lightning_clip.cli.arguments import COMMANDS, parse
 from lightning_clip.utils.console import log, passing_interrupts, quiet_libraries, quiet_lightning
-from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.errors import GateError, UserError
 from lightning_clip.utils.importing import import_large, keep_imports
 from lightning_clip.utils.launchers import launched_place
 
 DEBUG = "LIGHTNING_CLIP_DEBUG"
+GATE_FAILED = 3  # an error is 1, and 2 is Python's own for a wrong command line
 OUT_OF_MEMORY = re.compile("out of memory|not enough memory|can't allocate memory")
 
 
@@ -28,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         run = _import_command(command)
         with nullcontext() if os.environ.get(DEBUG) else quiet_lightning(), passing_interrupts():
             run(**arguments)
+    except GateError:
+        sys.exit(GATE_FAILED)
     except Exception as error:
         is_expected = isinstance(error, UserError | OSError) or _is_out_of_memory(error)
         if os.environ.get(DEBUG) or not is_expected:

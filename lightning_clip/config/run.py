@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from lightning_clip.config.gate import GateConfig
 from lightning_clip.config.section import LocalPath, Location, ModelName, Section, Split
 from lightning_clip.config.studies import CoverageConfig, DiagnoseConfig, SweepConfig
 from lightning_clip.config.task import Task
@@ -206,6 +207,7 @@ class Config(Section):
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     blip: BlipConfig = Field(default_factory=BlipConfig)
     report: ReportConfig = Field(default_factory=ReportConfig)
+    gate: GateConfig = Field(default_factory=GateConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
     diagnose: DiagnoseConfig = Field(default_factory=DiagnoseConfig)
     sweep: SweepConfig = Field(default_factory=SweepConfig)
@@ -222,6 +224,12 @@ class Config(Section):
                 "listed here; if both are meant, rename the column"
             )
         return methods
+
+    @property
+    def find_groups(self) -> bool | Literal["auto"]:
+        """`report.find_groups`, whose auto a limit on found groups makes true."""
+        wanted = self.report.find_groups
+        return True if wanted and self.gate.min_worst_found_group else wanted
 
     @property
     def file(self) -> Path | None:

@@ -37,7 +37,7 @@ class Found:
 
 def find_groups(run: Run) -> Found | None:
     """None if the run does not ask for a search, or has no label to measure by."""
-    data, rows, wanted = run.data, run.rows, run.config.report.find_groups
+    data, rows, wanted = run.data, run.rows, run.config.find_groups
     if wanted == "auto":
         wanted = bool((data.column("attribute", rows) == UNKNOWN).all())
     if not wanted or (data.column("label", rows) == UNKNOWN).all():

@@ -1,6 +1,7 @@
 """compare: `predict` for each config and seed, and then the table of `collect`."""
 
 import inspect
+import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from lightning_clip.utils.digests import (
     stamp,
     write_note,
 )
-from lightning_clip.utils.errors import UserError, some
+from lightning_clip.utils.errors import GateError, UserError, some
 from lightning_clip.utils.ownership import RECORDS
 
 FINISHED = f"{RECORDS}/finished"  # in a run's folder: a hash of its inputs and its results
@@ -48,6 +49,11 @@ class Job:
     @property
     def name(self) -> str:
         return self.folder.name
+
+    def has_passed(self) -> bool:
+        """By its saved results, which an earlier command may have made."""
+        metrics = self.folder / "metrics.json"
+        return not self.config.gate.methods or json.loads(metrics.read_bytes())["gate"]["passed"]
 
     def state(self) -> str:
         paths = [self.folder / name for name in RESULTS]
@@ -90,12 +96,15 @@ def run(configs: list[Config], seeds: list[int] | None, output: Path, rerun: boo
             f"{len(failed)} of {len(jobs)} runs failed, in whole or in part: {some(failed)}. "
             "The causes are above. Run the command again, which repeats only these."
         )
+    if is_first_rank and (beyond := [job.name for job in jobs if not job.has_passed()]):
+        log.error("The gate failed in %s. Each run's report.html says why.", some(beyond))
+        raise GateError
 
 
 def _checked_jobs(configs: list[Config], seeds: list[int] | None, output: Path) -> Iterator[Job]:
     backbones: dict[str, Backbone] = {}
     for name, config in _by_name(configs).items():
-        if config.report.find_groups == "auto":  # they differ by run, so the table has none
+        if config.find_groups == "auto":  # they differ by run, so the table has none
             report = config.report.model_copy(update={"find_groups": False})
             config = config.model_copy(update={"report": report})
         runs = [

@@ -1,4 +1,4 @@
-"""The one exception that the command line shows without a traceback."""
+"""The exceptions that the command line shows without a traceback."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -12,6 +12,10 @@ HOW_TO_GO_OFFLINE = (
 
 class UserError(ValueError):
     """A fault the user can fix. The message is one line: the file, the cause and the fix."""
+
+
+class GateError(Exception):
+    """A command's results are saved and shown, and do not pass the config's limits."""
 
 
 def some(items: Collection[object], limit: int = 5) -> str:

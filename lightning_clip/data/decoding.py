@@ -175,7 +175,7 @@ def _open(data: bytes) -> ImageFile.ImageFile:
 def _upright_rgb(file: Image.Image, data: bytes | None) -> Image.Image:
     """Without its `data`, the image is a caller's, and is not changed."""
     layout = _raw_mode(file) if data else ""
-    image = ImageOps.exif_transpose(file, in_place=bool(data)) or file  # type: ignore[call-overload]
+    image = ImageOps.exif_transpose(file, in_place=bool(data)) or file
     if data and file.mode in ("RGB", "RGBA") and ";16" in layout:
         high = np.asarray(image)  # [H, W, 3 or 4]
         levels = high[..., :3].astype(np.uint16) << 8 | _low_bytes(data)

@@ -70,6 +70,18 @@ def test_a_cue_comes_with_its_direction_and_strength(make_world):
     assert cue.strength == pytest.approx(float(planted), rel=0.15)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_hardest_images_of_well_prompted_classes_are_no_exceptions(seed):
+    labels = torch.arange(1200) % 2
+    embeddings = 0.08 * torch.randn(1200, 32, generator=torch.Generator().manual_seed(seed))
+    embeddings[:, 0] += labels
+    embeddings[:60, 0] += 0.8 * (1 - 2 * labels[:60])  # most of the way to the other class
+    embeddings[:, 1] += 3
+    prompts = torch.zeros(2, 32)
+    prompts[1, 0] = 1
+    assert not find_cues(normalize(embeddings, dim=1), labels, prompts).found
+
+
 def test_two_cues_are_both_found(make_world):
     world = make_world([[500, 60], [60, 500]], noise=0.1)
     pool, source = world.pool, torch.Generator().manual_seed(0)

@@ -38,6 +38,7 @@ CLEAR_GAP = 10  # a wider one earns no more
 MIN_WORTH = 0.65  # nats per image, times the square of the gap's margin over a faint one
 MIN_EXCEPTION_GAP = 4.1  # a cut through the tail of one cluster gives about 3.5
 MIN_LONE_GAP = 4.5  # the same, for a cue that splits only one class
+MIN_DRAWN_GAP = 5  # and for one that the class prompts draw about as sharply as the search
 MIN_SHARED_GAP = 3  # along a direction that was learnt from other classes
 MIN_EXCEPTIONS = 3  # outside the class that has the most
 MIN_RECOGNITION = 3  # standard errors by which exceptions look like their own class
@@ -237,9 +238,11 @@ def _first_trusted(
             continue
         # A split that the class prompts draw by themselves is probably the class, mislabelled.
         leaning = means(split.sides.float(), split.labels)
-        is_class = _agreement(points, split, (leaning - leaning.mean()) @ prompts) > PROMPTS_GAP
-        needed = MIN_RECOGNITION if is_first and not is_class else STRICT_RECOGNITION
-        if _recognition(points, prompts, split) > needed:
+        drawn = _agreement(points, split, (leaning - leaning.mean()) @ prompts)
+        needed = MIN_RECOGNITION if is_first and drawn <= PROMPTS_GAP else STRICT_RECOGNITION
+        # Its hardest images do look somewhat like their class, but they stay near the border.
+        is_tail = drawn > 0.9 * split.gap and split.exception_gap < MIN_DRAWN_GAP
+        if not is_tail and _recognition(points, prompts, split) > needed:
             return split
         believed &= ~split.exceptions  # they are mislabelled, and prove no other split
         is_first = False

@@ -180,7 +180,7 @@ def packed(listed, configure, load, tmp_path):
 def test_a_pack_reads_back_with_the_original_config_or_none(packed, load, named):
     original, out = packed
     again = load(out, PETS, unit="unit", **OWN_COLUMNS)
-    columns = original.table.columns.drop("_path")
+    columns = original.table.columns.drop(["_path", "_spare"])  # a pack has a given split
     assert (
         again.table[columns]
         .set_index("key")

@@ -36,11 +36,17 @@ TEST_SHARE = 1 / 3  # of each group, at least, where the dataset has no test spl
 class Column(NamedTuple):
     method: str
     labels: str  # none, class or group. With class, the attribute is not even named.
+    suspects: bool = True  # these tasks' attributes are among them, and a user's may not be
+
+    @property
+    def title(self) -> str:
+        return f"`{self.method}`{'' if self.suspects else ' without suspects'}, {self.labels}"
 
 
 COLUMNS = [
     *(Column(name, "none") for name in ("zero_shot", "label_free")),
     *(Column(name, "class") for name in ("class_weighted", "jtt", "balanced")),
+    Column("balanced", "class", suspects=False),
     *(Column(name, "group") for name in ("group_weighted", "dfr", "balanced")),
 ]
 
@@ -121,7 +127,8 @@ def measured(column: Column, prompts: Prompts, train: Pool, test: Pool) -> dict[
     if column.labels == "class":
         prompts = replace(prompts, task=prompts.task.replace(attributes=[]))
     start = time.process_time()
-    method = make_method(column.method, {}).fit(prompts, train)
+    settings = {} if column.suspects else {"suspects": False}
+    method = make_method(column.method, settings).fit(prompts, train)
     seconds = time.process_time() - start
     correct = method.score(Queries(test.embeddings)).argmax(1) == test.labels
     accuracy = 100 * accuracy_by_group(correct, test.groups()).accuracy
@@ -166,9 +173,8 @@ def splits(roots: dict[str, Path], options: dict, draws: int) -> Iterator[Draw]:
 def records(draws: Iterator[Draw]) -> Iterator[dict]:
     for draw in draws:
         for column in COLUMNS:
-            title = f"`{column.method}`, {column.labels}"
             figures = measured(column, replace(draw.prompts), draw.train, draw.test)
-            yield {"kind": draw.kind, "task": draw.task, "column": title, **figures}
+            yield {"kind": draw.kind, "task": draw.task, "column": column.title, **figures}
 
 
 def markdown(results: pd.DataFrame, figure: str, digits: int = 1) -> str:
@@ -208,7 +214,8 @@ def main() -> None:
     results = pd.DataFrame(records(draws))
     parts = [
         f"{arguments.model}, the mean of {arguments.draws} splits. After each method stand the "
-        "labels that it was given. With `class`, it was not told of the attribute at all.",
+        "labels that it was given. With `class`, it was not told of the attribute at all. With "
+        "`none`, it had the attribute's words, and no labels.",
         *("Worst group, %:", markdown(results, "worst")),
         *("Mean of the groups, %:", markdown(results, "mean")),
         *("CPU seconds to fit:", markdown(results, "seconds", digits=2)),

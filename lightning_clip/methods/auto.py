@@ -42,6 +42,8 @@ class Auto(Method):
     uses = frozenset({"class", "attribute"})
 
     pool: Splits = ("train", "val")
+    suspects: bool = True
+    """Whether to try the usual suspects where no image has an attribute."""
 
     choice = Stored[str]("choice")
     chosen = Stored[Method]("chosen")
@@ -53,7 +55,8 @@ class Auto(Method):
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self.worst_groups = {}
         if (pool.labels == UNKNOWN).all():
-            self.choice, self.chosen = "label_free", LabelFree(self.pool).fit(prompts, pool)
+            self.choice = "label_free"
+            self.chosen = LabelFree(self.pool, self.suspects).fit(prompts, pool)
         else:
             self._choose(prompts, pool)
         log.info(f"auto chose {self.choice}.")
@@ -69,7 +72,7 @@ class Auto(Method):
         return self.chosen.doubts()
 
     def _choose(self, prompts: Prompts, pool: Pool) -> None:
-        balanced = Balanced(self.pool)
+        balanced = Balanced(self.pool, self.suspects)
         held = balanced.cross_fit(prompts, pool)
         self.choice, self.chosen = "balanced", balanced
         # Wrong labels gather in the rare groups, where they would reward the worst rival.

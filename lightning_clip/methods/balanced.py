@@ -50,6 +50,8 @@ class Balanced(Method):
     uses = frozenset({"class", "attribute"})
 
     pool: Splits = ("train", "val")
+    suspects: bool = True
+    """Whether to try the usual suspects where no image has an attribute."""
 
     prior = Stored[LabelFree]("prior")
     seen = Stored[Tensor]("seen")  # [K], the classes that have a labelled image
@@ -65,12 +67,12 @@ class Balanced(Method):
         self.check_pool(pool.labels)
         size, kept = len(pool), _distinct_rows(pool)
         pool = pool if len(kept) == size else pool[kept]
-        told_of, prompts = prompts.task.attributes, with_suspect(prompts, pool)
-        if is_suspect := prompts.task.attributes != told_of:
-            log.info(f"Balancing on a cue that looks like {some(prompts.task.attributes)}.")
+        told_of = prompts.task.attributes
+        prompts = with_suspect(prompts, pool) if self.suspects else prompts
+        is_suspect = prompts.task.attributes != told_of
         has_label = pool.labels != UNKNOWN
         named = with_attributes(prompts, pool.labelled())
-        self._name_unseen_groups(prompts.task, named)
+        self._name_unseen_groups(prompts.task, named, is_suspect)
         labelled = with_cues(prompts, named, is_suspect)
 
         told = named if len(prompts.task.attributes) > 1 else labelled  # or the cues found
@@ -91,8 +93,9 @@ class Balanced(Method):
         rows = model.held_rows
         predictions = self.seen[rule.logits.argmax(1)][: len(rows)]
         held = HeldOut(labelled[rows], model.folds[rows], predictions, bool(model.trust.min() < 1))
-        if model.width == 1 and len(rows) >= MIN_ROWS:
-            self._warn_of_hidden_cue(held, prior(in_pool[rows]).argmax(1))
+        is_named = model.width > 1 and len(prompts.task.attributes) > 1
+        if model.may_hide_cue and not is_named and len(rows) >= MIN_ROWS:
+            self._warn_of_hidden_cue(held, prompts)
         return held
 
     def score(self, queries: Queries) -> Tensor:
@@ -103,20 +106,26 @@ class Balanced(Method):
     def doubts(self) -> Tensor | None:
         return getattr(self, "_doubts", None)  # a saved classifier does not keep them
 
-    def _name_unseen_groups(self, task: Task, labelled: Pool) -> None:
+    def _name_unseen_groups(self, task: Task, labelled: Pool, is_suspect: bool) -> None:
         if len(task.attributes) < 2:  # a lone name makes no groups
             task = task.model_copy(update={"attributes": []})
         members = rows_by_group(task, labelled.labels, labelled.attributes)
         names = zip(group_names(task), members, strict=True)
         if unseen := [name for name, rows in names if not len(rows)]:
+            kind = "that looks like" if is_suspect else "of"
+            if_wrong = " If the classes rightly differ in that, turn the setting suspects off."
             log.warning(
-                f"{method_name(self)} has seen no labelled image of {some(unseen)}, and goes by "
-                "the prompts and the other groups there. Label a few to be sure."
+                f"{method_name(self)} has seen no labelled image {kind} {some(unseen)}, and goes "
+                "by the prompts and the other groups there. Label a few to be sure."
+                + if_wrong
+                * is_suspect
             )
 
-    def _warn_of_hidden_cue(self, held: HeldOut, by_prompts: Tensor) -> None:
+    def _warn_of_hidden_cue(self, held: HeldOut, prompts: Prompts) -> None:
         """A cue with no exception makes the labels much easier to learn than the prompts say."""
-        labels = held.pool.labels
+        # Not the prior, which has adapted to the pool and so taken up some of the cue itself.
+        alone = LabelFree(suspects=False).fit(prompts, held.pool[torch.arange(0)])
+        by_prompts, labels = alone.score(Queries(held.pool.embeddings)).argmax(1), held.pool.labels
         learnt, prompted = (
             float(means((predictions == labels).float(), labels).nanmean())
             for predictions in (held.predictions, by_prompts)

@@ -50,6 +50,8 @@ BORDER_RIDGE = 0.03  # leaves the border alone between classes that are seldom c
 class LabelFree(Method):
     pool: tuple[Split, ...] = ("train", "val")
     """Images to adapt to, without their labels. With none, only the prompts are used."""
+    suspects: bool = True
+    """Whether to try the usual suspects where no image has an attribute."""
 
     weight = Stored[Tensor]("weight")  # [D, S], for the S finest names
     bias = Stored[Tensor]("bias")  # [S]
@@ -57,7 +59,7 @@ class LabelFree(Method):
     class_count = Stored[int]("class_count")
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
-        self._adapt(with_suspect(prompts, pool), pool)
+        self._adapt(with_suspect(prompts, pool) if self.suspects else prompts, pool)
         return self
 
     def cross_fit(self, prompts: Prompts, pool: Pool, adapts: bool) -> Callable[[Tensor], Tensor]:

@@ -204,6 +204,30 @@ def test_the_outcome_is_logged(make_world, caplog, sizes, message):
     assert re.search(message, caplog.text)
 
 
+def with_odd_kind(world):
+    """A tenth of the second class differs from the rest, in a way that is not the cue."""
+    pool, images = world.pool, world.pool.embeddings.clone()
+    odd = (pool.labels == 1).nonzero()[: int(pool.labels.sum()) // 10, 0]
+    meant, plain = world.prompts.embed(["a1", "a photo"])
+    hint, step = normalize(meant - plain, dim=0), (2.0 * pool.labels - 1) @ images / len(images)
+    images[odd] -= 2 * (step - (step @ hint) * hint) - 0.4 * images.new_ones(1, 48) / 48**0.5
+    return replace(world, pool=replace(pool, embeddings=normalize(images, dim=1))), hint
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_odd_kind_of_one_class_is_no_exception_to_a_named_cue(make_world, seed):
+    world, hint = with_odd_kind(make_world(CONFOUNDED, seed, noise=0.1))
+    assert agreement(search(world, hint), world.pool.attributes) == 1
+
+
+def test_flawless_prompts_are_kept_where_only_one_class_is_split(make_world):
+    world = make_world(CONFOUNDED, noise=0.1, lean=0, subclasses={})
+    kinds = world.pool.labels * (torch.arange(len(world.pool)) % 4 == 0)
+    other = told(world, ["plain", "odd"])
+    other.pool = replace(other.pool, attributes=kinds)
+    assert other.worst_group(other.fit("balanced")) > 0.9
+
+
 def test_one_word_saves_a_pool_with_no_exception(make_world):
     world = make_world(CONFOUNDED, noise=0.15, subclasses={})
     blind, steered = (told(world, names) for names in ([], ["a1"]))

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
+from lightning_clip.config.task import Task
 from lightning_clip.methods.balanced import Balanced
-from lightning_clip.methods.base import UNKNOWN
+from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
 from lightning_clip.methods.parts import attributes
 from lightning_clip.methods.parts.suspects import Suspect, with_suspect
 
@@ -54,7 +55,36 @@ def test_a_cue_that_the_labels_cannot_show_is_not_learnt(make_world, caplog, siz
     assert knowing.worst_group(knowing.fit("linear_probe")) < 0.5
     with caplog.at_level("INFO", "lightning_clip"):
         assert knowing.worst_group(knowing.fit("balanced")) > 0.8
-    assert "looks like 'a forest', 'the ocean'" in caplog.text
+    assert "look like 'a forest', 'the ocean'. That is a guess" in caplog.text
+    assert "no labelled image of" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "has_labels"),
+    [("label_free", False), ("balanced", True), ("auto", True), ("auto", False)],
+)
+def test_suspects_can_be_turned_off(make_world, monkeypatch, name, has_labels):
+    world = unnamed(plain(make_world, CONFOUNDED))
+    if not has_labels:
+        world.pool = replace(world.pool, labels=world.pool.attributes)
+    with_them, without = (world.scores(world.fit(name, suspects=on)) for on in (True, False))
+    monkeypatch.setattr("lightning_clip.methods.parts.suspects.SUSPECTS", [])
+    assert torch.equal(without, world.scores(world.fit(name)))
+    assert not torch.equal(without, with_them)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_codes_that_match_the_labels_by_luck_cost_nothing(make_world, seed):
+    """The prompts lean the right way, but so faintly that they describe no image."""
+    world = unnamed(plain(make_world, CONFOUNDED, seed))
+    embed, classes = world.prompts.embed, world.prompts.task.classes
+
+    def faint(texts):
+        is_class = torch.tensor([any(name in text for name in classes) for text in texts])
+        return normalize(embed(texts).lerp(embed(["a photo"]), 0.9 * is_class[:, None]), dim=1)
+
+    assert suspected(world).attributes == PLACES
+    assert not with_suspect(replace(world.prompts, embed=faint), world.pool).task.attributes
 
 
 def test_unlabelled_images_are_enough_to_find_it(make_world):
@@ -79,6 +109,26 @@ def test_a_suspect_that_may_be_the_class_is_left_alone(make_world, meanings):
     world = plain(make_world, CONFOUNDED)
     world = unnamed(world, meanings=meanings | {"a forest": "a0", "the ocean": "a1"})
     assert not suspected(world).attributes
+
+
+@pytest.mark.parametrize(("fit", "is_taken"), [(0.03, False), (0.06, True)])
+def test_prompts_that_plainly_fit_may_speak_a_little_of_a_suspect(fit, is_taken):
+    anything, bird, place, *_ = torch.eye(8)
+    signs = torch.tensor([-1.0, 1.0]).repeat(50)[:, None]
+    noise = 0.02 * torch.randn(100, 8, generator=torch.Generator().manual_seed(0))
+    images = 0.3 * anything + signs * (0.3 * bird + 0.3 * place) + noise
+    step = fit / 0.4 * (0.89 * bird + 0.45 * place)  # it overlaps the places by 0.45
+    meanings = {"c0": -step, "c1": step, "forest": -place, "ocean": place}
+
+    def embed(texts):
+        return torch.stack(
+            [anything + sum(v for w, v in meanings.items() if w in t) for t in texts]
+        )
+
+    labels, rows = (signs[:, 0] > 0).long(), torch.arange(100)
+    pool = Pool(images, labels, torch.full_like(labels, UNKNOWN), rows < 0, rows)
+    task = with_suspect(Prompts(Task(classes=["c0", "c1"]), embed), pool).task
+    assert task.attributes == PLACES * is_taken
 
 
 def test_only_a_suspect_of_its_own_kind_rewords_an_attribute(make_world):

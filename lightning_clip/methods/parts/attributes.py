@@ -78,7 +78,10 @@ def _report_none(images: int, was_named: bool) -> None:
     elif was_named:
         log.warning("Found no cue that fits task.attributes. Reword it, or add its opposite.")
     else:
-        log.info(f"Found no clear cue, but one that has no exceptions would not show. {advice}")
+        log.info(
+            "Found no clear cue to balance on in the labelled pool, where one that has no "
+            f"exceptions would not show. {advice}"
+        )
 
 
 def _describe(classes: list[str], sizes: Tensor) -> None:

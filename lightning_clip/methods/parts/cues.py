@@ -207,10 +207,14 @@ def _best_split(
     if hint is None:
         return chosen
     # The user's word stands in for the other tests.
-    if hinted := [s for s in splits if _agreement(reader.points, s, hint) > MIN_HINT_GAP]:
-        return max(filter(None, [chosen, *hinted]), key=lambda split: split.merit)
-    # A cue with no exceptions makes no cluster within a class, but sets whole classes apart.
     scores = reader.points @ hint
+    hinted = [s for s in splits if _agreement(reader.points, s, hint) > MIN_HINT_GAP]
+    if hinted := [split for split in hinted if _places_exceptions(scores, split)]:
+        trusted = [chosen] if chosen and chosen.splits_several() else []
+        return max([*trusted, *hinted], key=lambda split: split.merit)
+    if chosen and chosen.splits_several():
+        return chosen
+    # A cue with no exceptions makes no cluster within a class, but sets whole classes apart.
     centres = means(scores, labels)
     sides = (centres > (centres.min() + centres.max()) / 2).long()[labels]
     if share == 1 and sides.any():
@@ -252,6 +256,17 @@ def _first_trusted(
 def _agreement(points: Tensor, split: _Split, direction: Tensor) -> float:
     """The gap between the split's sides along another direction [d]."""
     return _Split(direction, points @ direction, split.sides, split.labels).gap
+
+
+def _places_exceptions(scores: Tensor, split: _Split) -> bool:
+    """Whether the `scores` [N] put the split's exceptions, if any, on the same side as it does.
+
+    Where there are no real exceptions, an odd kind of one class is taken for some. The rest of the
+    split then agrees with a hint all the same.
+    """
+    low, high = means(scores, split.sides)
+    positions = (scores - low) / (high - low) - 0.5
+    return bool((positions * (split.sides - 0.5))[split.exceptions].sum() >= 0)
 
 
 def _starts(reader: _Reader) -> Tensor:

@@ -21,6 +21,7 @@ from lightning_clip.methods.parts.calibration import (
     even_weights,
     label_noise,
 )
+from lightning_clip.methods.parts.cues import overlap
 from lightning_clip.methods.parts.effects import Moments, linear_discriminant
 from lightning_clip.methods.parts.rows import FOLDS, block_rows, even_rows, stratified_folds
 
@@ -72,6 +73,9 @@ class GroupDiscriminant:
         self.pool, self.prior = pool, prior
         self.classes, self.width = int(pool.labels.max()) + 1, int(pool.attributes.max()) + 1
         self.groups = pool.groups()
+        # Values that vary within one class alone may be mere kinds of it, and not the real cue.
+        values = overlap(pool.labels, pool.attributes).count_nonzero(1)  # [K]
+        self.may_hide_cue = bool((values > 1).sum() < 2)
         self.folds = stratified_folds(self.groups, pool.units, FOLDS, pool.seed)
         self.trust = torch.ones(len(pool))  # the probability that a row's class is right
 
@@ -104,7 +108,7 @@ class GroupDiscriminant:
         # Prompts that fail on the labelled images cannot tell the class from the attribute either.
         credit = min(max(earned / GOOD_PRIOR, 0), 1)
         errors = even @ (prior.logits.argmax(1) != evidence.labels).float()
-        if self.width == 1 and errors + 1 < FLAWLESS * even.sum():
+        if self.may_hide_cue and errors + 1 < FLAWLESS * even.sum():
             return prior * earned  # the labels have nothing left to teach but a hidden cue
         of_attributes, *learnt = self._regressions(credit)
 

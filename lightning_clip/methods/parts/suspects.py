@@ -15,6 +15,8 @@ from lightning_clip.methods.parts.attributes import attribute_span, mixture
 from lightning_clip.methods.parts.cues import evidence, means
 from lightning_clip.methods.parts.effects import span_of_differences, without
 from lightning_clip.methods.parts.rows import SAMPLE, generator, nearest_prompts, random_rows
+from lightning_clip.utils.console import log
+from lightning_clip.utils.errors import some
 
 MIN_ROWS = 6
 MIN_GAP = 4  # between the clusters, in standard deviations; halving one cluster gives about 3
@@ -22,6 +24,10 @@ LUCK = 4  # rows for each further cluster at which twice that gap is asked
 SAME_KIND = 0.4  # the overlap from which some prompts speak of what a suspect's do
 MIN_MATCHED = 0.6  # how well the prompts must match the labels, as a share of the suspect's match
 PAIRS = 2_000
+ANY_IMAGE = "a photo"
+MIN_FIT = 0.015  # the cosine by which the class prompts must fit their images better than that
+CLEAR_FIT = 0.04  # from which they name a thing that is plainly there, such as a waterbird
+CLEAR_SAME_KIND = 0.5  # and may then overlap a suspect a little more
 
 
 @dataclass(frozen=True)
@@ -72,13 +78,19 @@ def with_suspect(prompts: Prompts, pool: Pool) -> Prompts:
     guesses = nearest_prompts(pool.embeddings, prompts.classes)
     labels = pool.labels.where(pool.labels != UNKNOWN, guesses)
     present, classes = labels.unique(return_inverse=True)
+    typical = means(pool.embeddings, classes)
+    # Names such as "type 1" match the labels only by luck, and cannot stand in for a suspect.
+    fit = (typical * (prompts.classes[present] - prompts.embed([ANY_IMAGE]))).sum(1).mean()
+    if not worded and fit < MIN_FIT:
+        return prompts
+    limit = CLEAR_SAME_KIND if fit > CLEAR_FIT else SAME_KIND
     centres = torch.zeros_like(prompts.classes)
-    centres[present] = _centred(means(pool.embeddings, classes))
+    centres[present] = _centred(typical)
 
     best, most = prompts, 0.0
     for suspect in SUSPECTS:
         texts = _naming(prompts, suspect.template, suspect.names()).attributes  # [values, D]
-        is_class = _is_of_kind(_centred(prompts.classes), texts)
+        is_class = _is_of_kind(_centred(prompts.classes), texts, limit)
         if is_class or (worded and not _is_of_kind(attribute_span(prompts), texts)):
             continue
         nearest = nearest_prompts(centres, texts)  # [C], the value that sets each class apart
@@ -91,7 +103,15 @@ def with_suspect(prompts: Prompts, pool: Pool) -> Prompts:
         if _matched(without_it, labelled) >= MIN_MATCHED * _matched(texts[nearest], labelled):
             names = [suspect.names()[index] for index in used]
             best, most = _naming(prompts, suspect.template, names), says
-    return _reworded(prompts, best) if worded > 1 and most else best
+    if not most:
+        return prompts
+    if worded > 1:
+        return _reworded(prompts, best)
+    log.info(
+        f"Ignoring a likely cue: to the model, the images look like {some(best.task.attributes)}. "
+        "That is a guess, and no fact about any of them. The setting suspects turns it off."
+    )
+    return best
 
 
 def _matched(classes: Tensor, labelled: Pool) -> float:
@@ -129,9 +149,9 @@ def _reworded(prompts: Prompts, suspect: Prompts) -> Prompts:
     return replace(prompts, task=task.model_copy(update=update))
 
 
-def _is_of_kind(directions: Tensor, texts: Tensor) -> bool:
+def _is_of_kind(directions: Tensor, texts: Tensor, limit: float = SAME_KIND) -> bool:
     """Whether much of the `directions` lies in those in which the `texts` differ."""
-    return bool((directions @ span_of_differences(texts).T).norm() > SAME_KIND * directions.norm())
+    return bool((directions @ span_of_differences(texts).T).norm() > limit * directions.norm())
 
 
 def _centred(rows: Tensor) -> Tensor:

@@ -12,12 +12,13 @@ from torch.nn.functional import normalize
 
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded
-from lightning_clip.finding.vocabulary import ATTRIBUTES, OWN, Vocabulary
+from lightning_clip.finding.vocabulary import ATTRIBUTES, KINDS_OF_PEOPLE, OWN, Vocabulary
 from lightning_clip.methods.parts.cues import within
 from lightning_clip.methods.parts.rows import random_rows
 
 USERS_LEAD = 1.5  # the factor by which a general word must fit better than one of the user's
 MAX_ROWS = 4096  # of each set
+LIKENESS = "looking like "  # since a name also travels without the page that explains it
 UNNAMED = ("an unnamed look", "another look")
 
 
@@ -37,7 +38,11 @@ class Namer:
         An end that no word fits is called the other's opposite. If neither has one: `UNNAMED`.
         Two calls may give the same words, so a caller that needs unique names numbers them.
         """
-        one, other = self.words(first, second)
+        topics = dict(zip(self.vocabulary.words, self.vocabulary.topics, strict=True))
+        one, other = (
+            word and LIKENESS * (topics[word] in KINDS_OF_PEOPLE) + word
+            for word in self.words(first, second)
+        )
         if one and other:
             return one, other
         if one:
@@ -45,7 +50,7 @@ class Namer:
         return (opposite(other), other) if other else UNNAMED
 
     def words(self, first: Tensor, second: Tensor) -> tuple[str | None, str | None]:
-        """As `ends`, with None for an end that no word fits."""
+        """The bare words of `ends`, with None for an end that no word fits."""
         words, topics = self.vocabulary.words, self.vocabulary.topics
         fits = self.vocabulary.directions @ difference(self.data, first, second)
         needed = self.vocabulary.min_fit

@@ -23,6 +23,7 @@ from lightning_clip.utils.errors import UserError
 BUILT_IN = Path(__file__).with_name("words.txt")
 MAX_WORDS = 5000
 OWN, ATTRIBUTES, CAPTIONS = "diagnose.words", "task.attributes", "captions"  # further topics
+KINDS_OF_PEOPLE = ("How people look", "How old they look")  # topics of the built-in list
 
 MIN_FIT = 0.2
 """The cosine with a difference between images that a word needs to describe it.

@@ -118,7 +118,8 @@ class Headline:
     @property
     def is_partial(self) -> bool:
         best = self.metrics["methods"][self.best]
-        return self.worst.interval(best)[1] < best["mean"] - LEFT_BEHIND
+        is_guessing = self.worst.value(best) <= 1 / len(self.metrics["classes"])
+        return is_guessing or self.worst.interval(best)[1] < best["mean"] - LEFT_BEHIND
 
     @property
     def level_with(self) -> list[str]:

@@ -147,6 +147,17 @@ def test_a_method_that_leaves_a_group_far_behind_fixes_it_in_part(make_run, prin
     assert "fixer, in part" in cards(render(run, evaluate(run), False))[1]
 
 
+def test_a_method_that_only_guesses_fixes_it_in_part(make_run, printed):
+    run = make_run()
+    groups, labels = found_in(run).index, run.data.column("label", run.rows)
+    for name, right in (("zero_shot", groups != 1), ("fixer", np.zeros(len(groups), bool))):
+        run.scores[name] = torch.eye(2)[labels.where(torch.tensor(right), 1 - labels)]
+    for group in range(4):  # half of each, so that none is left behind
+        rows = np.flatnonzero(groups == group)[1::2]
+        run.scores["fixer"][rows] = torch.eye(2)[labels[rows]]
+    assert "fixer fixes it in part" in printed(run)
+
+
 def test_a_method_that_does_harm_is_said_to(make_run, printed):
     run = make_run()
     run.scores["fixer"][found_in(run).index == 2] = torch.tensor([1.0, 0])

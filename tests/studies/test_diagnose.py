@@ -188,7 +188,7 @@ def test_too_few_images_leave_out_figures(make_data, diagnosed):
     assert [finding.name for finding in undrawn] == ["words", "rivalry", "mahalanobis"]
     folder, page, _ = diagnosed(data)
     assert page.count('src="data:image/png') == len(DRAW) - len(undrawn)
-    assert load_config(folder / "fix.yaml").methods == ["zero_shot", "label_free"]
+    assert not (folder / "fix.yaml").exists()  # with no pool, label_free would be zero_shot
     assert found["rivalry"].sentence.startswith("Not drawn")
 
 

@@ -56,6 +56,13 @@ def test_an_end_without_a_word_is_the_opposite_of_the_other(world):
     assert ends(*world({})) == UNNAMED
 
 
+def test_a_name_says_only_what_a_person_looks_like(world):
+    data, one, other = world({"a woman": CUE, "a man": -CUE})
+    assert ends(data, one, other) == ("looking like a woman", "looking like a man")
+    assert Namer(data, Config()).words(one, other) == ("a woman", "a man")  # as prompts need them
+    assert ends(*world({"a child": CUE})) == ("looking like a child", "not looking like a child")
+
+
 def test_classes_are_compared_within_themselves(world):
     data, wet, dry = world({"on water": CUE, "in snow": CLASS})
     skewed = torch.cat([wet[:5], wet[100:]]), torch.cat([dry[:100], dry[-5:]])

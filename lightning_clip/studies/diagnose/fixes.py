@@ -72,6 +72,7 @@ def fixes(config: Config, data: Encoded, explained: str, namer: Namer) -> list[F
     """The methods to try, and the same again with the cue's name if the task has none."""
     pool = [split for split in ("train", "val") if split != config.data.evaluate]
     rows = data.rows(pool)
+    can_adapt = bool(len(rows) or data.task.subclasses)  # or label_free is zero_shot
     rows = rows[data.column("label", rows) != UNKNOWN]
     has_labels = len(data.column("label", rows).unique()) > 1
     base = _given(config)
@@ -84,7 +85,7 @@ def fixes(config: Config, data: Encoded, explained: str, namer: Namer) -> list[F
         return Fix(file, methods, first | (merge(base, {"task": task}) if task else base), task)
 
     # Without words for a cue, label_free is of use only where there is nothing else.
-    plain = ["label_free"] * (data.task.has_attribute_words or not has_labels)
+    plain = ["label_free"] * (data.task.has_attribute_words or (can_adapt and not has_labels))
     plain = [name for name in plain + ["balanced"] * has_labels if name != explained]
     found = [fix(PLAIN, plain, {})] if plain else []
     is_named = data.task.attributes or data.task.attribute_wordings or data.task.subattributes

@@ -3,6 +3,7 @@
     python -m benchmarks.finding.labelling --birds DIR --elpv DIR --pacs DIR --utkface DIR
 
 It takes the ordinary tasks of varied.py. The attribute is hidden unless a column says otherwise.
+Picks that are even over the true groups need every label and attribute, and show what is possible.
 """
 
 from collections.abc import Iterable, Iterator
@@ -52,7 +53,8 @@ def one_round(draw: Draw) -> Iterator[Figure]:
 
     def labelled(*more: Tensor) -> Pool:
         is_known = torch.isin(torch.arange(len(train)), torch.cat([first, *more]))
-        return replace(train, labels=train.labels.where(is_known, UNKNOWN))
+        is_picked = is_known.index_fill(0, first, False)
+        return replace(train, labels=train.labels.where(is_known, UNKNOWN), is_picked=is_picked)
 
     def worst(method: Balanced) -> float:
         correct = method.score(Queries(test.embeddings)).argmax(1) == test.labels
@@ -66,7 +68,8 @@ def one_round(draw: Draw) -> Iterator[Figure]:
     picks = {
         "random": rows[torch.randperm(len(rows), generator=generator(train.seed + 1))[:ROUND]],
         "least sure": rows[(best[:, 0] - best[:, 1]).argsort()[:ROUND]],
-        "suggested": worth_labelling(start, prompts.classes, is_open, train.is_val, ROUND),
+        "suggested": worth_labelling(start, prompts.classes, method.prior, is_open, ROUND),
+        "even over true groups": rows[even_rows(draw.train.groups()[rows], ROUND, train.seed)],
     }
     for name, picked in picks.items():
         yield "worst", name, worst(Balanced().fit(prompts, labelled(picked)))

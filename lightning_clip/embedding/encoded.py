@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
 from lightning_clip.data.dataset import Copies
+from lightning_clip.data.more_labels import ANSWERED, flagged
 from lightning_clip.data.predictions import predicted_in
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
 from lightning_clip.methods.running import score_method
@@ -84,6 +85,7 @@ class Encoded:
 
     def pool_of(self, method: Method, rows: Tensor) -> Pool:
         withheld = torch.full_like(rows, UNKNOWN)
+        is_answered = torch.tensor(flagged(self.table, ANSWERED))[rows]
         return Pool(
             embeddings=self.embeddings[rows],
             labels=self.column("label", rows) if "class" in method.uses else withheld,
@@ -92,6 +94,7 @@ class Encoded:
             units=self.column("unit", rows),
             captions=self._captions(rows) if "captions" in method.uses else None,
             seed=self.seed,
+            is_picked=is_answered if "class" in method.uses else None,
         )
 
     def queries(self, method: Method, split: str) -> Queries:

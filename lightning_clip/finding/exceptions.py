@@ -4,52 +4,58 @@ A model that goes by a cue knows each class by its usual look, such as a landbir
 lacks are the exceptions, which have one class's look and belong to another.
 
 1. Cluster the pool, one cluster for each class's look.
-2. Rank each cluster's images by how far they lie from its centre, and towards another's.
-3. Take half of the picks from the top. Draw the rest from each cluster's lower half, since odd
-   images alone would misrepresent their classes.
+2. Rank each cluster's images by how far they lean towards another class, both as they lie among the
+   clusters and as `label_free` sees them.
+3. Take half of the picks from the top, and draw the rest at random from each cluster in turn.
 
-The prompts have no say in the ranking. Picks that defy them are where they fail most, so `balanced`
-would learn to distrust prompts that are good.
+Where the clusters do not follow the labels, no class has a usual look, and the top holds only odd
+images, which would misplace the borders. Then all picks are drawn.
 """
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-from lightning_clip.methods.base import UNKNOWN, Pool
-from lightning_clip.methods.parts.rows import SAMPLE, by_blocks, generator, random_rows
+from lightning_clip.methods.base import UNKNOWN, Pool, Queries
+from lightning_clip.methods.label_free import LabelFree
+from lightning_clip.methods.parts.rows import (
+    SAMPLE,
+    by_blocks,
+    generator,
+    lead_of_others,
+    random_rows,
+)
 
 ROUNDS = 10
-DISTANCE = 0.4  # its weight in the ranking, beside 1 for the direction; more picks mere outliers
 PROMPTED_SEEDS = 4  # images that stand in for the labelled ones of a class that has none
+MIN_USUAL = 0.8  # the share of the labelled images that must lie in their own class's cluster
 
 
 def worth_labelling(
-    pool: Pool, prompts: Tensor, is_open: Tensor, was_picked: Tensor, count: int
+    pool: Pool, prompts: Tensor, prior: LabelFree, is_open: Tensor, count: int
 ) -> Tensor:
     """Up to `count` of the rows that are open [N], the likeliest exceptions first.
 
-    `prompts` [C, D] are the classes'. A label that `was_picked` [N] like this is no fair sample of
-    its class, so it does not say what is usual.
+    `prompts` [C, D] are the classes'. A label that was picked like this is no fair sample of its
+    class, so it does not say what is usual.
     """
-    is_labelled = pool.labels != UNKNOWN
-    is_fair = is_labelled & ~was_picked if (is_labelled & ~was_picked).any() else is_labelled
+    is_fair = pool.labels != UNKNOWN
+    if pool.is_picked is not None and (is_fair & ~pool.is_picked).any():
+        is_fair &= ~pool.is_picked
     sample = pool.embeddings[random_rows(len(pool), SAMPLE, pool.seed)]
     centres = _centres(sample, pool[is_fair], prompts)
     looks = _nearest(pool.embeddings, centres)
 
     rows = is_open.nonzero().flatten()
-    leanings = _leanings(pool.embeddings, looks, sample, centres)
-    odd = _in_turns(rows[leanings[rows].argsort(descending=True, stable=True)], looks)
-    medians = pd.Series(leanings.numpy()).groupby(looks.numpy()).transform("median")
-    lower = rows[(leanings <= torch.tensor(medians.to_numpy()))[rows]]
-    usual = _in_turns(lower[torch.randperm(len(lower), generator=generator(pool.seed))], looks)
+    picks = _for_unseen_classes(pool, prompts, rows)
+    if (looks == pool.labels)[is_fair].sum() >= MIN_USUAL * is_fair.sum():
+        leanings = _leanings(pool.embeddings, looks, sample, centres, prior)
+        odd = _in_turns(rows[leanings[rows].argsort(descending=True, stable=True)], looks)
+        picks = torch.cat([picks, odd])
+    drawn = _in_turns(rows[torch.randperm(len(rows), generator=generator(pool.seed))], looks)
     # A second scan of a patient says little, so each unit is picked once if there are enough.
     names = pool.units if len(pool.units[rows].unique()) >= count else torch.arange(len(pool))
-    picks = torch.cat([_for_unseen_classes(pool, prompts, rows), odd])
-    picks = torch.cat([picks[_firsts(names[picks])][: (count + 1) // 2], usual, odd])
+    picks = torch.cat([picks[_firsts(names[picks])][: (count + 1) // 2], drawn])
     return picks[_firsts(names[picks])][:count]
 
 
@@ -62,20 +68,21 @@ def _centres(sample: Tensor, labelled: Pool, prompts: Tensor) -> Tensor:
     return centres
 
 
-def _leanings(points: Tensor, looks: Tensor, sample: Tensor, centres: Tensor) -> Tensor:
-    """[N], in standard deviations: how odd each point is in its cluster."""
-    spread = sample - centres[_nearest(sample, centres)]
-    directions = centres - centres.mean(0)
-    directions /= (spread @ directions.T).square().mean().sqrt().clamp_min(1e-9)
-    deviation = spread.norm(dim=1).std(correction=0).clamp_min(1e-9)
+def _leanings(
+    points: Tensor, looks: Tensor, sample: Tensor, centres: Tensor, prior: LabelFree
+) -> Tensor:
+    """[N]: how far each point leans to another class. Clusters and prior have an equal say."""
+    nearest, directions = _nearest(sample, centres), centres - centres.mean(0)
+    usual = _means(prior.score(Queries(sample)), nearest, prior.score(Queries(centres)))  # [C, C]
 
-    def leaning(embeddings: Tensor, look: Tensor) -> Tensor:
-        offsets = embeddings - centres[look]
-        scores, is_own = offsets @ directions.T, one_hot(look, len(centres)).bool()
-        lead = scores.masked_fill(is_own, -torch.inf).amax(1) - scores[is_own]
-        return lead + DISTANCE * offsets.norm(dim=1) / deviation
+    def leanings(embeddings: Tensor, look: Tensor) -> Tensor:  # [rows, 2]
+        by_clusters = (embeddings - centres[look]) @ directions.T
+        by_prior = prior.score(Queries(embeddings)) - usual[look]
+        return torch.stack([lead_of_others(by_clusters, look), lead_of_others(by_prior, look)], 1)
 
-    return by_blocks(leaning, points, looks, width=sum(centres.shape))
+    both = by_blocks(leanings, points, looks, width=sum(centres.shape))
+    both -= _means(both, looks, both.new_zeros(len(centres), 2))[looks]
+    return (both / both.std(0, correction=0).clamp_min(1e-9)).sum(1)
 
 
 def _for_unseen_classes(pool: Pool, prompts: Tensor, rows: Tensor) -> Tensor:

@@ -8,7 +8,9 @@ from torch import Tensor
 from lightning_clip.data.more_labels import ANSWERED, SPARE, flagged
 from lightning_clip.embedding.encoded import Run
 from lightning_clip.finding.exceptions import worth_labelling
+from lightning_clip.methods.balanced import Balanced
 from lightning_clip.methods.base import UNKNOWN, Pool
+from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.running import score_method
 
 MIN_DOUBT = 0.75  # between a half and this, many are rare images with the right label
@@ -42,8 +44,10 @@ def to_label(run: Run) -> Tensor:
         return rows[:0]
     blank = torch.full_like(rows, UNKNOWN)
     units = data.column("unit", rows)
-    pool = Pool(data.embeddings[rows], labels, blank, rows < 0, units, seed=data.seed)
-    return rows[worth_labelling(pool, data.prompts.classes, is_open, is_answered, count)]
+    pool = Pool(data.embeddings[rows], labels, blank, rows < 0, units, None, data.seed, is_answered)
+    priors = [method.prior for method in learners if isinstance(method, Balanced)]
+    prior = priors[0] if priors else LabelFree().fit(data.prompts, pool)
+    return rows[worth_labelling(pool, data.prompts.classes, prior, is_open, count)]
 
 
 def to_check(run: Run) -> Suspects | None:

@@ -27,6 +27,7 @@ from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes, with_cues
 from lightning_clip.methods.parts.cues import MIN_ROWS, means
 from lightning_clip.methods.parts.discriminant import FLAWLESS, GroupDiscriminant, joined
+from lightning_clip.methods.parts.picked import fair_weights
 from lightning_clip.methods.parts.rows import by_blocks, generator, group_names, rows_by_group
 from lightning_clip.methods.parts.suspects import with_suspect
 from lightning_clip.methods.registry import method_name
@@ -85,7 +86,9 @@ class Balanced(Method):
 
         in_pool = has_label.nonzero().flatten()
         model = GroupDiscriminant(
-            replace(labelled, labels=labels), lambda rows: prior(in_pool[rows])[:, self.seen]
+            replace(labelled, labels=labels),
+            lambda rows: prior(in_pool[rows])[:, self.seen],
+            fair_weights(prompts, pool, labelled.groups(), prior),
         )
         rule = model.solve()
         self.weight, self.bias = rule.weight, rule.bias

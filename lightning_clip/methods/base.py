@@ -93,6 +93,7 @@ class Pool:
     units: Tensor  # [N]; rows with one value stay together in folds
     captions: Tensor | None = None  # [N, P, D], one text embedding per preamble
     seed: int = 0
+    is_picked: Tensor | None = None  # [N], True where `data.more_labels` has an answer
 
     def __len__(self) -> int:
         return len(self.embeddings)

@@ -8,6 +8,7 @@ from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.finding.exceptions import worth_labelling
 from lightning_clip.methods.base import UNKNOWN, Pool
+from lightning_clip.methods.label_free import LabelFree
 
 WIDTH = 48
 
@@ -28,8 +29,11 @@ def world(seed, classes=2, rare=0.05, size=600, known=4):
 
 
 def ask(pool, prompts, count, picked=None):
-    picked = torch.zeros(len(pool), dtype=torch.bool) if picked is None else picked
-    return worth_labelling(pool, prompts, pool.labels == UNKNOWN, picked, count)
+    prior, classes = LabelFree(), len(prompts)
+    prior.weight, prior.bias = 10 * prompts.T, torch.zeros(classes)
+    prior.parents, prior.class_count = torch.arange(classes), classes
+    pool = replace(pool, is_picked=picked)
+    return worth_labelling(pool, prompts, prior, pool.labels == UNKNOWN, count)
 
 
 @pytest.mark.parametrize("classes", [2, 5])
@@ -42,8 +46,17 @@ def test_the_rare_groups_come_first(seed, classes):
     assert len(truth[rows][is_rare[rows]].unique()) == classes
 
 
-def test_the_prompts_have_no_say_once_every_class_has_a_label():
-    pool, prompts, _, _ = world(0)
+def test_blind_prompts_still_find_some_and_good_ones_find_more():
+    blind = good = 0
+    for seed in range(4):
+        pool, prompts, _, is_rare = world(seed)
+        blind += is_rare[ask(pool, prompts.roll(20, 1), 40)].sum()
+        good += is_rare[ask(pool, prompts, 40)].sum()
+    assert 2 * 8 < blind < good  # 8 by chance
+
+
+def test_picks_are_ordinary_where_the_clusters_do_not_follow_the_classes():
+    pool, prompts, _, _ = world(0, rare=0.5, known=20)
     assert ask(pool, prompts.roll(20, 1), 40).equal(ask(pool, prompts, 40))
 
 

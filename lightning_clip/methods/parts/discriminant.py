@@ -67,10 +67,16 @@ class Rule:
 
 
 class GroupDiscriminant:
-    """For a pool with no blank and K classes, and the prior's logits [rows, K] for any rows."""
+    """For a pool with no blank and K classes, and the prior's logits [rows, K] for any rows.
 
-    def __init__(self, pool: Pool, prior: Callable[[Tensor], Tensor]) -> None:
+    All rows teach alike, but in judging a rule each counts by its `fair` weight [N].
+    """
+
+    def __init__(
+        self, pool: Pool, prior: Callable[[Tensor], Tensor], fair: Tensor | None = None
+    ) -> None:
         self.pool, self.prior = pool, prior
+        self.fair = torch.ones(len(pool)) if fair is None else fair
         self.classes, self.width = int(pool.labels.max()) + 1, int(pool.attributes.max()) + 1
         self.groups = pool.groups()
         # Values that vary within one class alone may be mere kinds of it, and not the real cue.
@@ -100,7 +106,7 @@ class GroupDiscriminant:
 
     def _fit(self) -> Rule:
         """The regression and the prior, each without its lean, blended and evened out."""
-        evidence = self._evidence(self.judged, self.trust[self.judged])
+        evidence = self._evidence(self.judged, (self.trust * self.fair)[self.judged])
         prior = self._prior_rule()
         even = even_weights(evidence.groups, evidence.weights)
         even *= even.sum() / even.square().sum()  # they sum to the effective sample size
@@ -152,7 +158,7 @@ class GroupDiscriminant:
         """[N], or None if the labels look right."""
         rows, labels, attributes = self.judged, self.pool.labels, self.pool.attributes
         groups = self.groups[rows]
-        stands_for = self.groups.bincount()[groups] / groups.bincount()[groups]
+        stands_for = self.fair[rows] * self.groups.bincount()[groups] / groups.bincount()[groups]
         trust_in = label_noise(rule.logits, self._evidence(rows, stands_for / stands_for.mean()))
         if trust_in is None:
             return None

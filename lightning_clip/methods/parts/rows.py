@@ -44,6 +44,12 @@ def nearest_prompts(embeddings: Tensor, prompts: Tensor) -> Tensor:
     return by_blocks(lambda rows: (rows @ prompts.T).argmax(1), embeddings, width=len(prompts))
 
 
+def lead_of_others(scores: Tensor, own: Tensor) -> Tensor:
+    """[N, K], [N] -> [N]: by how much each row's best other score exceeds its `own` one."""
+    others = scores.scatter(1, own[:, None], -torch.inf)
+    return others.amax(1) - scores.gather(1, own[:, None])[:, 0]
+
+
 def generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
 

@@ -98,6 +98,9 @@ def test_rounds_add_to_the_pool_and_leave_the_scored_images_alone(setup, form):
         pool |= answers
         assert labelled(results, "train", "val") == pool
         assert labelled(results, "test") == labelled(first, "test")
+        data, method = results.run.data, results.run.methods["balanced"]
+        picked = data.pool_of(method, data.rows(method.pool)).is_picked
+        assert picked.sum() == len(pool) - len(labelled(first, "train", "val"))
         assert results.run.config.output_dir == first.run.config.output_dir
     run(seed=1)  # another run, which moves the results aside
     assert {path: path.read_bytes() for path in edited} == edited

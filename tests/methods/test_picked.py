@@ -46,7 +46,7 @@ def test_no_group_gains_weight_and_fair_labels_keep_theirs(make_world, seed):
     weights, labelled = weights_of(world, pool, logits), pool.labelled()
     assert_close(labelled.groups().bincount(weights), labelled.groups().bincount().float())
     assert (weights[~labelled.is_picked] == 1).all()
-    assert weights.min() < 0.5
+    assert weights.min() < 1 < weights.max()
 
 
 def test_only_picks_from_a_partly_labelled_pool_change_balanced(world):

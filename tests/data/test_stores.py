@@ -55,6 +55,10 @@ def hub(monkeypatch, shard_bytes):
         server.sent, server.is_gated = [], False
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False}
         monkeypatch.setitem(fsspec.config.conf, "hf", options)
+        # Older versions of the Hub ignore that, and would leave this machine.
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", options["endpoint"])
+        files = options["endpoint"] + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

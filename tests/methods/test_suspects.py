@@ -171,3 +171,14 @@ def test_a_suspect_does_not_hide_a_second_cue(make_world):
     pool = replace(pool, embeddings=pool.embeddings + marked[:, None] * mark)
     assert with_suspect(world.prompts, pool).task.attributes == PLACES
     assert len(Balanced().cross_fit(world.prompts, pool).pool.attributes.unique()) == 4
+
+
+def test_labels_that_were_picked_for_defying_the_prompts_do_not_clear_it(make_world):
+    world = unnamed(make_world([[1500, 0], [0, 1500]], noise=0.16, lean=0))
+    pool, rows = world.pool, torch.arange(len(world.pool))
+    own, other = (world.prompts.classes[labels] for labels in (pool.labels, 1 - pool.labels))
+    is_picked = torch.isin(rows, (pool.embeddings * (own - other)).sum(1).argsort()[:40])
+    world.pool = replace(pool, labels=pool.labels.where(is_picked | (rows < 8), UNKNOWN))
+    assert not suspected(world).attributes
+    world.pool = replace(world.pool, is_picked=is_picked)
+    assert suspected(world).attributes == PLACES

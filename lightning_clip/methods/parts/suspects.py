@@ -73,7 +73,11 @@ def with_suspect(prompts: Prompts, pool: Pool) -> Prompts:
     if task.attribute_wordings or (pool.attributes != UNKNOWN).any() or len(pool) < MIN_ROWS:
         return prompts
     has_label = (pool.labels != UNKNOWN).nonzero().flatten()
-    labelled = pool[has_label[random_rows(len(has_label), PAIRS, pool.seed)]]
+    judges = [pool[has_label[random_rows(len(has_label), PAIRS, pool.seed)]]]
+    # Labels that were picked for being odd can make good prompts look bad, so the rest may vouch.
+    if (picked := judges[0].is_picked) is not None and picked.any():
+        fair = judges[0][~picked]
+        judges += [fair] if len(fair.labels.unique()) > 1 else []
     pool = pool[random_rows(len(pool), SAMPLE, pool.seed)]
     guesses = nearest_prompts(pool.embeddings, prompts.classes)
     labels = pool.labels.where(pool.labels != UNKNOWN, guesses)
@@ -100,7 +104,10 @@ def with_suspect(prompts: Prompts, pool: Pool) -> Prompts:
             continue
         # Unless the prompts know the classes without it, the suspect may be all there is to them.
         without_it = without(prompts.classes, span_of_differences(texts[used]))
-        if _matched(without_it, labelled) >= MIN_MATCHED * _matched(texts[nearest], labelled):
+        if any(
+            _matched(without_it, labelled) >= MIN_MATCHED * _matched(texts[nearest], labelled)
+            for labelled in judges
+        ):
             names = [suspect.names()[index] for index in used]
             best, most = _naming(prompts, suspect.template, names), says
     if not most:

@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Modules are compiled on first use. Unless that is kept, every process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test trials lint
 
 demo: $(VENV)/installed

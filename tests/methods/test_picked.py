@@ -56,3 +56,18 @@ def test_only_picks_from_a_partly_labelled_pool_change_balanced(world):
     pool, _ = picked_pool(world, 0)
     assert not torch.allclose(scores(pool), scores(replace(pool, is_picked=None)), atol=1e-3)
     assert_close(scores(replace(world.pool, is_picked=pool.is_picked)), scores(world.pool))
+
+
+def test_a_few_picks_do_less_harm_to_good_prompts_when_hedged(make_world, monkeypatch):
+    def errors():
+        total = 0
+        for seed in range(4):
+            world = make_world([[380, 20], [20, 380]], seed, noise=0.25, lean=0)
+            method = world.fit("balanced", picked_pool(world, seed)[0])
+            scores = method.score(Queries(world.test.embeddings))
+            total += int((scores.argmax(1) != world.test.labels).sum())
+        return total
+
+    hedged = errors()
+    monkeypatch.setattr("lightning_clip.methods.parts.discriminant.HEDGED_ROWS", 0)
+    assert hedged < errors()

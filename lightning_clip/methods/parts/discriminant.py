@@ -33,6 +33,7 @@ HALF_SAY = 5  # telling rows per class at which the labels and the prior start o
 NOISE_PASSES = 2
 GOOD_PRIOR = 0.7  # the coefficient that a prior earns with about 72% right of two classes
 DOUBT = 0.25  # the variance of a coefficient, small lest one odd image unseat the prior
+HEDGED_ROWS = 100  # of each class, at which a rule from picked labels gets half as much prior added
 FLAWLESS = 0.02  # the share of errors that a prior may make and still be left as it is
 
 
@@ -125,7 +126,7 @@ class GroupDiscriminant:
         if not len(self.held_rows):
             return learnt[1] * start[0] + prior * start[1]
 
-        prior = _without_lean(prior, of_attributes, evidence)
+        plain, prior = prior, _without_lean(prior, of_attributes, evidence)
         rules, losses, known = [], [], evidence.log_shares()
         while learnt:  # each is freed once it is blended
             rule = _without_lean(learnt.pop(), of_attributes, evidence)
@@ -141,7 +142,12 @@ class GroupDiscriminant:
             losses.append(loss)
         odds = torch.tensor(losses).neg().softmax(0)  # of the shrinkages
         rule = reduce(add, map(Rule.__mul__, rules, odds))
-        return rule.shifted(equalising_offsets(rule.logits, evidence))
+        rule = rule.shifted(equalising_offsets(rule.logits, evidence))
+        if (self.fair == 1).all():
+            return rule
+        # Even weighted, a few picked labels misjudge the lean and the borders. So hedge.
+        hedge = credit * HEDGED_ROWS / (HEDGED_ROWS + len(self.pool) / self.classes)
+        return (rule + plain * (hedge * rule.logits.square().mean().sqrt())) * (1 / (1 + hedge))
 
     def _say_of_labels(self) -> float:
         """From 0 to 1, by the number of rows that part each class from the attribute.

@@ -40,6 +40,7 @@ Candidate = tuple[str, Method, Tensor]
 @dataclass
 class Auto(Method):
     uses = frozenset({"class", "attribute"})
+    reads_subclasses = True
 
     pool: Splits = ("train", "val")
     suspects: bool = True

@@ -49,6 +49,7 @@ class HeldOut(NamedTuple):
 @dataclass
 class Balanced(Method):
     uses = frozenset({"class", "attribute"})
+    reads_subclasses = True
 
     pool: Splits = ("train", "val")
     suspects: bool = True

@@ -156,6 +156,9 @@ class Method(ABC):
     uses: ClassVar[frozenset[Input]] = frozenset()
     """All that the method may see besides embeddings and prompts. The rest is withheld."""
 
+    reads_subclasses: ClassVar[bool] = False
+    """Whether it takes `task.subclasses` as a further hint. The tables then say so."""
+
     pool: tuple[Split, ...] = ()
     """The splits to fit on. Those that the data lacks are left out."""
 

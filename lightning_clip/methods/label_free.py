@@ -48,6 +48,8 @@ BORDER_RIDGE = 0.03  # leaves the border alone between classes that are seldom c
 
 @dataclass
 class LabelFree(Method):
+    reads_subclasses = True
+
     pool: tuple[Split, ...] = ("train", "val")
     """Images to adapt to, without their labels. With none, only the prompts are used."""
     suspects: bool = True

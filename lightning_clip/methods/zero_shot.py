@@ -44,6 +44,8 @@ class GroupPrompts(Method):
 class FineGrained(Method):
     """A class scores as the best of its finer names."""
 
+    reads_subclasses = True
+
     subclasses = Stored[Tensor]("subclasses")  # [S, D]
     parents = Stored[Tensor]("parents")  # [S], the class of each
     class_count = Stored[int]("class_count")

@@ -110,7 +110,12 @@ def _supervision(run: Run, method: Method | None) -> Json:
     """What the method was given to fit on. Of a prediction column, that is not known."""
     if method is None:
         counts = dict.fromkeys(("images", "class_labels", "attribute_labels"), 0)
-        return {"is_column": True, "uses": [], "pool": {"splits": []} | counts}
+        return {
+            "is_column": True,
+            "uses": [],
+            "subclass_names": False,
+            "pool": {"splits": []} | counts,
+        }
     pool = run.data.table.iloc[run.data.rows(method.pool).numpy()]
     present = set(pool["split"].unique())
 
@@ -120,6 +125,7 @@ def _supervision(run: Run, method: Method | None) -> Json:
     return {
         "is_column": False,
         "uses": sorted(method.uses),
+        "subclass_names": method.reads_subclasses and bool(run.data.task.subclasses),
         "pool": {
             "splits": [split for split in SPLITS if split in present],
             "images": len(pool),

@@ -21,9 +21,13 @@ def labels_used(method: Json) -> str:
     if method.get("is_column"):
         return "unknown"
     kinds = "+".join(kind for kind in ("class", "attribute") if kind in method["uses"])
-    if "test attribute" in method["uses"]:
-        return f"{kinds}, test attribute".removeprefix(", ")
-    return kinds or "none"
+    told = ["test attribute"] * ("test attribute" in method["uses"])
+    return ", ".join(filter(None, [kinds, *told, *hints(method)])) or "none"
+
+
+def hints(method: Json) -> list[str]:
+    """What it was given besides labels. Results of earlier releases do not say."""
+    return ["subclass names"] if method.get("subclass_names") else []
 
 
 def pool_used(method: Json) -> str:

@@ -83,7 +83,7 @@ def _methods(screen: Screen, metrics: Json) -> None:
         )
     rows = []
     for tier, names in wording.tiers(metrics).items():
-        rows.append([tier])
+        rows += [[line] for line in tier.splitlines()]
         for name in names:
             row = [f"  {name}", *_summary(methods[name], worst)]
             if gain := methods[name]["versus"].get(model):

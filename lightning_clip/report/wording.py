@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lightning_clip.metrics.schema import SMALL, Json, pool_used
+from lightning_clip.metrics.schema import SMALL, Json, hints, pool_used
 from lightning_clip.report.formatting import counted, percent, signed_span
 from lightning_clip.utils.errors import some
 
@@ -213,7 +213,7 @@ def needs(metrics: Json, method: Json) -> str:
     else:
         text = f"Unlabelled images of {pool}" if pool else "No labels"
     told = f", and each test image's {own_name(metrics, 'attribute')}"
-    return text + told * ("test attribute" in method["uses"])
+    return "; with ".join([text + told * ("test attribute" in method["uses"]), *hints(method)])
 
 
 def needs_no_labels(method: Json) -> bool:
@@ -239,7 +239,7 @@ def _tier(metrics: Json, method: Json) -> str:
         return "unknown (your column)"
     told = [f"test {own_name(metrics, 'attribute')}"] * ("test attribute" in method["uses"])
     labels = ", ".join(filter(None, ["+".join(_given(metrics, method)), *told])) or "none"
-    return "; ".join(filter(None, [labels, pool_used(method)]))
+    return "\nwith ".join(["; ".join(filter(None, [labels, pool_used(method)])), *hints(method)])
 
 
 def worst_sentence(noun: str, name: str, contenders: list[str], stands_out: bool = False) -> str:

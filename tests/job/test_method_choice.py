@@ -82,3 +82,9 @@ def test_a_method_that_is_named_beside_all_must_run(cli, pets):
 
 def scored():
     return list(json.loads(Path("out/metrics.json").read_bytes())["methods"])
+
+
+def test_the_tables_mark_the_methods_that_were_given_subclass_names(cli, pets):
+    flags = ("predict", "--config", "pets.yaml", "--methods", "[zero_shot, label_free]")
+    assert cli(*flags).out.count("with subclass names") == 1
+    assert "subclass names" not in cli(*flags, "--task.subclasses", "{}").out

@@ -3,6 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
+from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.importing import optional
+
 SCRIPT = """
 import builtins, gc, logging, sys
 from concurrent.futures import ThreadPoolExecutor
@@ -33,3 +38,9 @@ gc.freeze()  # for a quick exit
 def test_libraries_are_imported_plainly_and_only_when_needed():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_missing_optional_library_is_one_line_with_the_install_command():
+    assert optional("sys", "Anything", "nothing") is sys
+    with pytest.raises(UserError, match=r"^Reading X needs .* Run: pip install x-reader$"):
+        optional("no_such_x_reader", "Reading X", "x-reader")

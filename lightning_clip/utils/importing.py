@@ -1,4 +1,4 @@
-"""Importing torch's ecosystem, whose million lasting objects would keep the collector busy."""
+"""Importing libraries: the optional ones, and torch's, which would keep the collector busy."""
 
 import atexit
 import gc
@@ -11,7 +11,17 @@ from types import ModuleType
 
 from packaging.version import Version
 
+from lightning_clip.utils.errors import UserError
+
 _one_thread = threading.RLock()  # two would restore the collector's state out of order
+
+
+def optional(name: str, purpose: str, install: str) -> ModuleType:
+    """The module of an optional library. `install` has the names that pip needs."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{purpose} needs a further library. Run: pip install {install}") from error
 
 
 def import_large(name: str) -> ModuleType:

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import safetensors.torch
 import torch
@@ -21,6 +21,7 @@ from lightning_clip.methods.parts.rows import generator
 from lightning_clip.methods.registry import is_built_in, method_name
 from lightning_clip.methods.running import MethodError, blamed, score_method
 from lightning_clip.methods.storage import put_together, take_apart
+from lightning_clip.serving.parts import Part, pack_parts, unpack_parts
 from lightning_clip.utils.digests import digest, digest_content
 from lightning_clip.utils.errors import UserError, some
 from lightning_clip.utils.files import check_writable, replacing, would_be_lost
@@ -33,6 +34,7 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, S
 PROBE_ROWS = 16
 
 Description = dict[str, Any]
+P = TypeVar("P", bound=Part)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Classifier:
     config: Config  # only task, model, blip, seed and trainer.precision matter
     backbone: dict[str, object]  # its `identity`: the weights' hash, architecture and preprocessing
     width: int  # of an embedding
+    parts: tuple[Part, ...] = ()  # fitted beside the method; at most one of each kind
 
     @property
     def classes(self) -> list[str]:
@@ -54,9 +57,18 @@ class Classifier:
             config = config.model_copy(update={"blip": blip})
         return cls(run.methods[name], config, run.data.backbone, run.data.embeddings.shape[1])
 
+    def part(self, kind: type[P]) -> P | None:
+        return next((part for part in self.parts if isinstance(part, kind)), None)
+
+    def with_parts(self, *parts: Part | None) -> Self:
+        """Each takes the place of any other of its kind."""
+        by_kind = {type(part): part for part in (*self.parts, *parts) if part is not None}
+        return replace(self, parts=tuple(by_kind.values()))
+
     def to(self, device: torch.device) -> Self:
+        parts = tuple(part.to(device) for part in self.parts)
         with blamed(self.method, f"moving to {device}"):
-            return replace(self, method=self.method.to(device))
+            return replace(self, method=self.method.to(device), parts=parts)
 
     def config_with(self, options: Config) -> Config:
         """For new images. Whatever was set in `options` holds over what it was fitted with."""
@@ -120,6 +132,7 @@ class Classifier:
         _check_replaceable(Path(folder))
         self.check_saving()
         method, tensors = take_apart(self.method)
+        parts, of_parts = pack_parts(self.parts)
         kept: Any = {"task": True, "model": True, "trainer": {"precision"}}
         if "test captions" in self.method.uses:
             kept["blip"] = True
@@ -131,8 +144,9 @@ class Classifier:
             "config": self.config.model_dump(mode="json", include=kept),
             "backbone": self.backbone,
             "width": self.width,
+            "parts": parts,
         }
-        data = safetensors.torch.save(tensors, {AS_SAVED: json.dumps(description)})
+        data = safetensors.torch.save(tensors | of_parts, {AS_SAVED: json.dumps(description)})
         description["tensors"] = digest(data)
         with (
             replacing(Path(folder, DESCRIPTION)) as description_file,
@@ -148,15 +162,17 @@ class Classifier:
             raise UserError(f"{folder} has no {DESCRIPTION}. Pass OUTPUT_DIR/classifiers/METHOD.")
         try:
             saved = json.loads(Path(folder, DESCRIPTION).read_bytes())
-            if saved["version"] != CLASSIFIER_VERSION:
+            if saved["version"] not in range(1, CLASSIFIER_VERSION + 1):
                 raise UserError(f"{folder} has format {saved['version']}. Upgrade lightning_clip.")
             data = Path(folder, TENSORS).read_bytes()
             if digest(data) != saved["tensors"]:
                 raise ValueError(f"{TENSORS} is not the file that was saved")
             if original := _as_saved(Path(folder)):
                 _check_edits(saved, original, Path(folder))
-            method = put_together(saved["method"], safetensors.torch.load(data))
-            loaded = cls(method, Config(**saved["config"]), saved["backbone"], saved["width"])
+            tensors = safetensors.torch.load(data)
+            method, config = put_together(saved["method"], tensors), Config(**saved["config"])
+            parts = unpack_parts(saved.get("parts", {}), tensors)  # version 1 has none
+            loaded = cls(method, config, saved["backbone"], saved["width"], parts)
             if not original:
                 loaded._check_class_count(Path(folder))
             return loaded
@@ -210,6 +226,7 @@ def _check_edits(saved: Description, original: Description, folder: Path) -> Non
         return {name: description[name] for name in ("method", "backbone", "width")} | {
             "task": None if is_renamed else config["task"],  # names also occur in its prompts
             "blip": config.get("blip", {}) | {"model": None},
+            "parts": description.get("parts", {}),
         }
 
     if changed := [name for name, value in fixed(saved).items() if value != fixed(original)[name]]:

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 # What users keep. Whoever raises one of these must go on reading the earlier versions.
 CONFIG_VERSION = 1
 PACK_VERSION = 1  # the shards of `pack`
-CLASSIFIER_VERSION = 1  # classifier.json
+CLASSIFIER_VERSION = 2  # classifier.json
 METHOD_STATE_VERSION = 3  # the fitted method within it
 METRICS_VERSION = 1  # metrics.json
 PREDICTIONS_VERSION = 1  # predictions.parquet

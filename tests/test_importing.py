@@ -40,6 +40,22 @@ def test_libraries_are_imported_plainly_and_only_when_needed():
     assert done.returncode == 0, done.stderr
 
 
+MISTYPED = """
+import sys
+from lightning_clip.cli.main import main
+
+try:
+    main(["predict", "--data.root", ".", "--settings.dat.kk", "1"])
+finally:
+    print("lightning" in sys.modules)
+"""
+
+
+def test_a_mistyped_setting_is_refused_before_lightning_is_imported():
+    done = subprocess.run([sys.executable, "-c", MISTYPED], capture_output=True, text=True)
+    assert (done.stdout.strip(), "Did you mean 'k'?" in done.stderr) == ("False", True)
+
+
 def test_a_missing_optional_library_is_one_line_with_the_install_command():
     assert optional("sys", "Anything", "nothing") is sys
     with pytest.raises(UserError, match=r"^Reading X needs .* Run: pip install x-reader$"):

@@ -8,12 +8,13 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning_clip.cli.arguments import COMMANDS, parse
+from lightning_clip.methods.registry import check_methods
 from lightning_clip.utils.console import log, passing_interrupts, quiet_libraries, quiet_lightning
 from lightning_clip.utils.errors import GateError, UserError
-from lightning_clip.utils.importing import import_large, keep_imports
+from lightning_clip.utils.importing import import_large, importing_much, keep_imports
 from lightning_clip.utils.launchers import launched_place
 
 DEBUG = "LIGHTNING_CLIP_DEBUG"
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sys.path.append("")  # so that the console script, like `python -m`, finds a user's methods
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
+        _check_methods(command, arguments)
         run = _import_command(command)
         with nullcontext() if os.environ.get(DEBUG) else quiet_lightning(), passing_interrupts():
             run(**arguments)
@@ -50,6 +52,14 @@ def _set_up_terminal() -> None:
     log.setLevel(logging.ERROR if _rank() else logging.INFO)
     if not os.environ.get(DEBUG):
         quiet_libraries()
+
+
+def _check_methods(command: str, arguments: dict[str, Any]) -> None:
+    """The command would too, but only after Lightning, whose import takes thrice that of torch."""
+    if "settings" in COMMANDS[command].options:
+        with importing_much():
+            for config in arguments.get("configs") or [arguments["config"]]:
+                check_methods(config)
 
 
 def _import_command(command: str) -> Callable[..., None]:

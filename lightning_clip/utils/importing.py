@@ -5,7 +5,8 @@ import gc
 import random
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -25,14 +26,20 @@ def optional(name: str, purpose: str, install: str) -> ModuleType:
 
 
 def import_large(name: str) -> ModuleType:
-    """A plain import, during which no garbage is collected."""
+    with importing_much():
+        return import_module(name)
+
+
+@contextmanager
+def importing_much() -> Iterator[None]:
+    """Meanwhile no garbage is collected."""
     with _one_thread, ExitStack() as undo:
         # Some libraries draw a number as they load, which may be after the caller has set a seed.
         undo.callback(random.setstate, random.getstate())
         if gc.isenabled():
             undo.callback(gc.enable)
             gc.disable()
-        return import_module(name)
+        yield
 
 
 def keep_imports() -> None:

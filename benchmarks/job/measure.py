@@ -51,10 +51,10 @@ def machine() -> str:
     return f"{device}, torch {torch.__version__}, default precision {precision}"
 
 
-def publish(name: str, note: str, rows: list[dict[str, object]]) -> None:
-    """Print the table, and keep it as results/NAME.md."""
+def publish(name: str, note: str, rows: list[dict[str, object]], folder: Path = RESULTS) -> None:
+    """Print the table, and keep it as NAME.md."""
     lines = [list(rows[0]), ["-"] * len(rows[0]), *([*row.values()] for row in rows)]
     table = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
     text = f"{note}\n\n{machine()}.\n\n{table}\n"
     print(text)
-    (RESULTS / f"{name}.md").write_text(text, "utf-8")
+    (folder / f"{name}.md").write_text(text, "utf-8")

@@ -33,14 +33,14 @@ def write_test_split(root: Path, images: int | None, folder: Path) -> int:
     return len(rows)
 
 
-def run_ours(folder: Path, prompt: str) -> tuple[Cost, float]:
+def run_ours(folder: Path, prompt: str, *flags: object) -> tuple[Cost, float]:
     (folder / "shards/zeroshot_classification_templates.txt").write_text(prompt)
-    cost = ours("predict", "--data.root", "shards", "--cache_dir", "cache", folder=folder)
+    cost = ours("predict", "--data.root", "shards", "--cache_dir", "cache", *flags, folder=folder)
     metrics = json.loads((folder / "runs/run/metrics.json").read_text())
     return cost, metrics["methods"]["zero_shot"]["mean"]
 
 
-def run_peer(peer: Path, folder: Path, *flags: str) -> tuple[Cost, float]:
+def run_peer(peer: Path, folder: Path, *flags: str, weights: str = "openai") -> tuple[Cost, float]:
     data = (
         "--dataset",
         "wds/birds",
@@ -49,7 +49,7 @@ def run_peer(peer: Path, folder: Path, *flags: str) -> tuple[Cost, float]:
         "--task",
         "zeroshot_classification",
     )
-    model = ("--model", "ViT-B-32-quickgelu", "--pretrained", "openai")
+    model = ("--model", "ViT-B-32-quickgelu", "--pretrained", weights)
     cost = measure(peer, "eval", *data, *model, "--output", "peer.json", *flags, folder=folder)
     return cost, json.loads((folder / "peer.json").read_text())["metrics"]["acc1"]
 

@@ -23,6 +23,7 @@ from lightning_clip.methods.parts.rows import (
     by_blocks,
     generator,
     lead_of_others,
+    means,
     random_rows,
 )
 
@@ -62,9 +63,9 @@ def worth_labelling(
 def _centres(sample: Tensor, labelled: Pool, prompts: Tensor) -> Tensor:
     """[C, D] by k-means, started from each class's labelled images, or else from its prompt."""
     best = (sample @ (prompts - prompts.mean(0)).T).topk(min(PROMPTED_SEEDS, len(sample)), dim=0)
-    centres = _means(labelled.embeddings, labelled.labels, sample[best.indices].mean(0))
+    centres = means(labelled.embeddings, labelled.labels, sample[best.indices].mean(0))
     for _ in range(ROUNDS):
-        centres = _means(sample, _nearest(sample, centres), centres)
+        centres = means(sample, _nearest(sample, centres), centres)
     return centres
 
 
@@ -73,7 +74,7 @@ def _leanings(
 ) -> Tensor:
     """[N]: how far each point leans to another class. Clusters and prior have an equal say."""
     nearest, directions = _nearest(sample, centres), centres - centres.mean(0)
-    usual = _means(prior.score(Queries(sample)), nearest, prior.score(Queries(centres)))  # [C, C]
+    usual = means(prior.score(Queries(sample)), nearest, prior.score(Queries(centres)))  # [C, C]
 
     def leanings(embeddings: Tensor, look: Tensor) -> Tensor:  # [rows, 2]
         by_clusters = (embeddings - centres[look]) @ directions.T
@@ -81,7 +82,7 @@ def _leanings(
         return torch.stack([lead_of_others(by_clusters, look), lead_of_others(by_prior, look)], 1)
 
     both = by_blocks(leanings, points, looks, width=sum(centres.shape))
-    both -= _means(both, looks, both.new_zeros(len(centres), 2))[looks]
+    both -= means(both, looks, both.new_zeros(len(centres), 2))[looks]
     return (both / both.std(0, correction=0).clamp_min(1e-9)).sum(1)
 
 
@@ -109,10 +110,3 @@ def _firsts(values: Tensor) -> Tensor:
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
     halves = centres.square().sum(1) / 2
     return by_blocks(lambda rows: (rows @ centres.T - halves).argmax(1), points, width=len(centres))
-
-
-def _means(points: Tensor, members: Tensor, otherwise: Tensor) -> Tensor:
-    """[C, D]: the mean of each number's points, or `otherwise` [C, D] where it has none."""
-    sizes = members.bincount(minlength=len(otherwise))[:, None]
-    totals = torch.zeros_like(otherwise).index_add_(0, members, points)
-    return (totals / sizes).where(sizes > 0, otherwise)

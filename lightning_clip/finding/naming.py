@@ -13,8 +13,7 @@ from torch.nn.functional import normalize
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.finding.vocabulary import ATTRIBUTES, KINDS_OF_PEOPLE, OWN, Vocabulary
-from lightning_clip.methods.parts.cues import within
-from lightning_clip.methods.parts.rows import random_rows
+from lightning_clip.methods.parts.rows import random_rows, within
 
 USERS_LEAD = 1.5  # the factor by which a general word must fit better than one of the user's
 MAX_ROWS = 4096  # of each set

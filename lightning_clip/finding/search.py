@@ -17,8 +17,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.parts.cues import MIN_ROWS, clusters, components, within
-from lightning_clip.methods.parts.rows import by_blocks, even_rows, random_rows, stratified_folds
+from lightning_clip.methods.parts.cues import MIN_ROWS, clusters, components
+from lightning_clip.methods.parts.rows import (
+    by_blocks,
+    even_rows,
+    random_rows,
+    stratified_folds,
+    within,
+)
 
 # The search
 FOLDS = 3

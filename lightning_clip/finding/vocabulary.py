@@ -17,7 +17,7 @@ from lightning_clip.config.studies import DiagnoseConfig
 from lightning_clip.embedding.captions import LINKS, WORD
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.base import Prompts
-from lightning_clip.methods.parts.cues import within
+from lightning_clip.methods.parts.rows import within
 from lightning_clip.utils.errors import UserError
 
 BUILT_IN = Path(__file__).with_name("words.txt")

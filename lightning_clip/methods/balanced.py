@@ -25,10 +25,16 @@ from lightning_clip.methods.base import (
 )
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes, with_cues
-from lightning_clip.methods.parts.cues import MIN_ROWS, means
+from lightning_clip.methods.parts.cues import MIN_ROWS
 from lightning_clip.methods.parts.discriminant import FLAWLESS, GroupDiscriminant, joined
 from lightning_clip.methods.parts.picked import fair_weights
-from lightning_clip.methods.parts.rows import by_blocks, generator, group_names, rows_by_group
+from lightning_clip.methods.parts.rows import (
+    by_blocks,
+    generator,
+    group_names,
+    means,
+    rows_by_group,
+)
 from lightning_clip.methods.parts.suspects import with_suspect
 from lightning_clip.methods.registry import method_name
 from lightning_clip.utils.console import log

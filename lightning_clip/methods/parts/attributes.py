@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
-from lightning_clip.methods.parts.cues import MIN_ROWS, evidence, find_cues, means, overlap
+from lightning_clip.methods.parts.cues import MIN_ROWS, evidence, find_cues, overlap
 from lightning_clip.methods.parts.effects import SoftModel, linear_discriminant, span_of_differences
-from lightning_clip.methods.parts.rows import SAMPLE, blocks, random_rows
+from lightning_clip.methods.parts.rows import SAMPLE, blocks, means, random_rows
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import some
 

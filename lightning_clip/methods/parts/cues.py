@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lightning_clip.methods.base import UNKNOWN
-from lightning_clip.methods.parts.rows import SAMPLE, even_rows
+from lightning_clip.methods.parts.rows import SAMPLE, even_rows, means, within
 
 # The search
 MAX_VALUES = 8
@@ -374,15 +374,3 @@ def components(points: Tensor, count: int) -> Tensor:
 
 def _numbered(labels: Tensor) -> Tensor:
     return labels.unique(return_inverse=True)[1]
-
-
-def means(values: Tensor, strata: Tensor) -> Tensor:
-    """[N, ...] -> [strata, ...], for strata [N] that are numbered without a gap."""
-    sizes = strata.bincount()
-    totals = values.new_zeros(len(sizes), *values.shape[1:]).index_add_(0, strata, values)
-    return totals / sizes.view(-1, *[1] * (values.ndim - 1))
-
-
-def within(values: Tensor, strata: Tensor) -> Tensor:
-    """Values [N, ...], each less the mean of its stratum."""
-    return values - means(values, strata)[strata]

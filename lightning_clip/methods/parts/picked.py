@@ -15,8 +15,7 @@ from torch import Tensor
 
 from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
 from lightning_clip.methods.parts.attributes import with_attributes
-from lightning_clip.methods.parts.cues import means
-from lightning_clip.methods.parts.rows import SAMPLE, lead_of_others, random_rows
+from lightning_clip.methods.parts.rows import SAMPLE, lead_of_others, means, random_rows
 
 BANDS = (0.5, 0.85, 0.96)  # quantiles, closer together where the picks crowd
 

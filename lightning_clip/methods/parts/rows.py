@@ -114,3 +114,16 @@ def best_by_parent(scores: Tensor, parents: Tensor, count: int) -> Tensor:
     """[N, S] -> [N, count]: for each class or attribute, the best score of its finer names."""
     best = scores.new_empty(len(scores), count)
     return best.scatter_reduce(1, parents.expand_as(scores), scores, "amax", include_self=False)
+
+
+def means(values: Tensor, strata: Tensor, otherwise: Tensor | None = None) -> Tensor:
+    """[N, ...] -> [strata, ...]. A stratum with no rows gets its row of `otherwise`, or NaN."""
+    sizes = strata.bincount(minlength=0 if otherwise is None else len(otherwise))
+    totals = values.new_zeros(len(sizes), *values.shape[1:]).index_add_(0, strata, values)
+    sizes = sizes.view(-1, *[1] * (values.ndim - 1))
+    return totals / sizes if otherwise is None else (totals / sizes).where(sizes > 0, otherwise)
+
+
+def within(values: Tensor, strata: Tensor) -> Tensor:
+    """Values [N, ...], each less the mean of its stratum."""
+    return values - means(values, strata)[strata]

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lightning_clip.methods.base import UNKNOWN, Pool, Prompts
 from lightning_clip.methods.parts.attributes import attribute_span, mixture
-from lightning_clip.methods.parts.cues import evidence, means
+from lightning_clip.methods.parts.cues import evidence
 from lightning_clip.methods.parts.effects import span_of_differences, without
-from lightning_clip.methods.parts.rows import SAMPLE, generator, nearest_prompts, random_rows
+from lightning_clip.methods.parts.rows import SAMPLE, generator, means, nearest_prompts, random_rows
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import some
 

@@ -32,7 +32,9 @@ CachePart = Literal[
     "remote",
 ]
 PARTS: tuple[CachePart, ...] = get_args(CachePart)
-VERSIONS: dict[CachePart, int] = dict.fromkeys(PARTS, 1) | {"digests": 2, "remote": 2}
+VERSIONS: dict[CachePart, int] = dict.fromkeys(PARTS, 1) | dict.fromkeys(
+    ("digests", "indexes", "remote", "shards"), 2
+)
 PREFIX = "lightning_clip.v"  # tells our folders from a user's, should cache_dir hold both
 
 

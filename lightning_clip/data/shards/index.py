@@ -40,7 +40,7 @@ INDEX = pa.schema(
 
 
 class Address(NamedTuple):
-    """Where an image lies, tar header included, and its hash."""
+    """Where an image's bytes lie, and their hash."""
 
     shard: str
     start: int
@@ -53,7 +53,7 @@ ADDRESS_COLUMNS = [f"_{name}" for name in Address._fields]
 
 def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
     """One row per sample: its key, its address columns, and the text of its cls, txt and json."""
-    entry = part_folder(cache_dir, "indexes") / f"{stamp(path)}.parquet"
+    entry = index_entry(path, cache_dir)
     try:
         plain = _decompressed(path, cache_dir) if path.suffix in (".gz", ".tgz") else path
         if (index := read_entry(entry, INDEX.names)) is None:
@@ -68,6 +68,10 @@ def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
     return index.to_pandas().assign(_shard=str(plain))
 
 
+def index_entry(shard: Path, cache_dir: Path) -> Path:
+    return part_folder(cache_dir, "indexes") / f"{stamp(shard)}.parquet"
+
+
 def addresses(rows: pd.DataFrame) -> list[Address]:
     return list(map(Address._make, zip(*(rows[c].tolist() for c in ADDRESS_COLUMNS), strict=True)))
 
@@ -77,18 +81,10 @@ def read_image(address: Address) -> bytes:
         if digest(data := read_file(Path(address.shard))) != address.digest:
             raise UnreadableImageError("it changed while in use")
         return data
-
-    from webdataset.tariterators import tar_file_iterator  # imports torch
-
-    with Path(address.shard).open("rb") as shard:
+    with open(address.shard, "rb") as shard:  # noqa: PTH123
         shard.seek(address.start)
-        piece = io.BytesIO(shard.read(address.end - address.start))
-    try:
-        for member in tar_file_iterator(piece, skip_meta=None):
-            if digest(member["data"]) == address.digest:
-                return member["data"]
-    except tarfile.TarError:
-        pass
+        if digest(data := shard.read(address.end - address.start)) == address.digest:
+            return data
     raise UserError(
         f"{address.shard}: the shard changed while in use. Run the command again, and if this "
         "recurs, first `python -m lightning_clip cache --clear shards indexes`."
@@ -142,6 +138,8 @@ def _describe(
     def read(member: tarfile.TarInfo, limit: int) -> bytes:
         if member.size > limit:
             raise UserError(f"{path}: {member.name!r} is over the limit of {limit >> 20} MiB.")
+        if member.issparse():
+            raise UserError(f"{path}: {member.name!r} is stored with holes. Use tar without -S.")
         if not member.isreg():
             raise UserError(f"{path}: {member.name!r} is a link. Use tar -h --hard-dereference.")
         return tar.extractfile(member).read()  # type: ignore[union-attr]
@@ -158,8 +156,8 @@ def _describe(
     return {
         "key": key.encode(errors="backslashreplace").decode(),
         "_digest": digest(read(image, MAX_IMAGE_BYTES)),
-        "_start": image.offset,
-        "_end": image.offset_data + -(-image.size // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE,
+        "_start": image.offset_data,
+        "_end": image.offset_data + image.size,
     } | {
         name: read(members[name], MAX_TEXT_BYTES).decode("utf-8-sig", "replace")
         if name in members

@@ -1,14 +1,16 @@
 """Writing images into shards, byte for byte: the cache's own, and those that `pack` exports."""
 
 import json
-from collections.abc import Iterable, Iterator
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, count
+from itertools import chain, count, starmap
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import pandas as pd
+import pyarrow as pa
 from tqdm import tqdm
 
 from lightning_clip.config.run import DataConfig
@@ -20,10 +22,18 @@ from lightning_clip.data.decoding import (
     read_file,
 )
 from lightning_clip.data.listing import Listing
-from lightning_clip.data.shards.index import ADDRESS_COLUMNS, ANY_IMAGE, INDEX, index_shard
+from lightning_clip.data.shards.index import (
+    ADDRESS_COLUMNS,
+    ANY_IMAGE,
+    INDEX,
+    TEXT_MEMBERS,
+    index_entry,
+    index_shard,
+)
 from lightning_clip.data.shards.sidecars import PACK_FILE, Pack
+from lightning_clip.utils.cache import write_entry
 from lightning_clip.utils.console import log, progress
-from lightning_clip.utils.digests import SEAL, digest_json, is_intact, seal, stamp
+from lightning_clip.utils.digests import SEAL, digest, digest_json, read_note, stamp, write_note
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import building, replacing
 from lightning_clip.utils.versions import PACK_VERSION, part_folder
@@ -32,6 +42,7 @@ SHARD_SAMPLES = 5000
 SHARD_BYTES = 512 * 2**20
 
 Sample = dict[str, Any]
+ReadImages = Callable[[pd.Series], Iterator[tuple[str, bytes]]]  # keys -> each with its bytes
 
 
 def image_member(path: Path) -> Sample:
@@ -42,21 +53,29 @@ def image_member(path: Path) -> Sample:
 
 def write_shards(samples: Iterable[Sample], paths: Iterator[Path]) -> dict[Path, int]:
     """Fill as many of `paths` as it takes, each of them whole or not at all. Returns the counts."""
+    samples = iter(samples)
+    return {
+        path: len(_write_shard(chain([first], samples), path))
+        for first, path in zip(samples, paths, strict=False)
+    }
+
+
+def _write_shard(samples: Iterator[Sample], path: Path) -> list[int]:
+    """Take samples until the shard is full. Returns the byte at which each one ends."""
     from webdataset import TarWriter  # imports torch
 
-    counts: dict[Path, int] = {}
-    samples = iter(samples)
-    for first, path in zip(samples, paths, strict=False):
-        with (
-            replacing(path) as temporary,
-            temporary.open("wb") as file,  # given a name, webdataset may hand it to a shell
-            TarWriter(file, encoder=False, mtime=0) as writer,
-        ):
-            for counts[path], sample in enumerate(chain([first], samples), 1):
-                writer.write(sample)
-                if counts[path] >= SHARD_SAMPLES or file.tell() >= SHARD_BYTES:
-                    break
-    return counts
+    ends = []
+    with (
+        replacing(path) as temporary,
+        temporary.open("wb") as file,  # given a name, webdataset may hand it to a shell
+        TarWriter(file, encoder=False, mtime=0) as writer,
+    ):
+        for sample in samples:
+            writer.write(sample)
+            ends.append(writer.tarstream.offset)
+            if len(ends) >= SHARD_SAMPLES or ends[-1] >= SHARD_BYTES:
+                break
+    return ends
 
 
 def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.DataFrame:
@@ -69,14 +88,19 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
     if "_path" not in table:
         return table
     loose = table["_path"].dropna()
-    folder = part_folder(cache_dir, "shards") / digest_json(source)
     keys = pd.Series([file_key(Path(path)) for path in loose], loose.index, dtype=str)
-    packed = _addresses_in(sorted(folder.glob("*.tar")), cache_dir)
-    if len(new := keys[~keys.isin(packed.index)]):
-        shards, faults = _pack(loose[new.index], new, folder)
-        table.loc[list(faults), "_fault"] = list(faults.values())
-        packed = pd.concat([packed, _addresses_in(shards, cache_dir)])
-    found = packed[~packed.index.duplicated()].reindex(keys).set_axis(loose.index)
+    faults: dict[Any, str] = {}
+
+    def read(new: pd.Series) -> Iterator[tuple[str, bytes]]:
+        rows = zip(new.index, loose[new.index], new, strict=True)
+        for row, path, key in progress("Packing", len(new), iterable=rows, delay=1):
+            try:
+                yield key, read_file(Path(path))
+            except UnreadableImageError as error:
+                faults[row] = str(error)
+
+    found = cached_copies(keys, read, source, cache_dir)
+    table.loc[list(faults), "_fault"] = list(faults.values())
     located = found.combine_first(table[table.columns.intersection(ADDRESS_COLUMNS)])
     located = located.fillna({"_shard": "", "_digest": "", "_start": 0, "_end": 0})
     return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
@@ -89,35 +113,58 @@ def file_key(path: Path) -> str:
     return ""
 
 
-def _pack(paths: pd.Series, keys: pd.Series, folder: Path) -> tuple[list[Path], dict[Any, str]]:
-    """The new shards, and for each row that could not be read, the reason."""
-    faults: dict[Any, str] = {}
+def cached_copies(
+    keys: pd.Series, read: ReadImages, source: object, cache_dir: Path
+) -> pd.DataFrame:
+    """The address of each key's image among the cache's shards of `source`.
 
-    def samples() -> Iterator[Sample]:
-        rows = zip(paths.index, paths, keys, strict=True)
-        for row, path, key in progress("Packing", len(paths), iterable=rows, delay=1):
-            try:
-                yield {"__key__": key, **image_member(Path(path))}
-            except UnreadableImageError as error:
-                faults[row] = str(error)
+    `read` is asked for the keys that those lack. One that it leaves out has a null address.
+    """
+    folder = part_folder(cache_dir, "shards") / digest_json(source)
+    packed = _addresses_in(sorted(folder.glob("*.tar")), cache_dir)
+    if len(new := keys[~keys.isin(packed.index)]):
+        shards = _pack(read(new), folder, cache_dir)
+        if len(added := _addresses_in(shards, cache_dir)):
+            megabytes = sum(path.stat().st_size for path in shards) / 1e6
+            log.info(f"Copied {len(added):,} images ({megabytes:,.1f} MB) into {folder}")
+        packed = pd.concat([packed, added])
+    return packed[~packed.index.duplicated()].reindex(keys).set_axis(keys.index)
 
-    names = iter(lambda: folder / f"{uuid4().hex}.tar", None)
-    if written := write_shards(samples(), names):
-        megabytes = sum(path.stat().st_size for path in written) / 1e6
-        log.info(f"Copied {sum(written.values()):,} images ({megabytes:,.1f} MB) into {folder}")
-    return list(written), faults
+
+def _pack(images: Iterator[tuple[str, bytes]], folder: Path, cache_dir: Path) -> list[Path]:
+    """New shards. Each is indexed as it is written, so that it need not be read again."""
+    rows: list[dict[str, Any]] = []
+
+    def sample(key: str, data: bytes) -> Sample:
+        rows.append({"key": key, "_digest": digest(data), "size": len(data)})
+        return {"__key__": key, ANY_IMAGE[1:]: data}
+
+    shards, samples = [], starmap(sample, images)
+    for first in samples:
+        shards.append(shard := folder / f"{uuid4().hex}.tar")
+        for row, end in zip(rows, _write_shard(chain([first], samples), shard), strict=True):
+            last = end - -row["size"] % tarfile.BLOCKSIZE  # less the padding
+            row |= {"_start": last - row["size"], "_end": last} | dict.fromkeys(TEXT_MEMBERS, "")
+        write_entry(index_entry(shard, cache_dir), pa.Table.from_pylist(rows, INDEX))
+        rows.clear()
+    return shards
 
 
 def _addresses_in(shards: list[Path], cache_dir: Path) -> pd.DataFrame:
-    """Addresses by key. A damaged shard is removed, to be rebuilt."""
+    """Addresses by key. A damaged shard is removed, to be rebuilt.
+
+    Tar has no checksum for content, so a note beside each shard has that of its images' hashes.
+    """
     indexes = [INDEX.empty_table().to_pandas().assign(_shard="")]
     for shard in shards:
-        if not shard.with_suffix(SEAL).exists():  # it is new, or the run that packed it was killed
-            seal(shard, cache_dir)
         try:
-            if not is_intact(shard, cache_dir):
+            index, note = index_shard(shard, cache_dir), shard.with_suffix(SEAL)
+            found = digest_json(index["_digest"].tolist())
+            if not note.exists():  # it is new, or the run that packed it was killed
+                write_note(note, found)
+            elif read_note(note) != found:
                 raise UserError(f"{shard} has changed.")
-            indexes.append(index_shard(shard, cache_dir))
+            indexes.append(index)
         except UserError:
             log.warning("%s: this cached shard is damaged, so its images are packed again.", shard)
             shard.unlink()

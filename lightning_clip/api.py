@@ -1,22 +1,23 @@
 """The Python API. Keyword options are those of a config file, nested in the same way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from lightning_clip import pipeline
 from lightning_clip.config.load import load_config
+from lightning_clip.config.run import Config
 from lightning_clip.data.audited import without_audit_bins
+from lightning_clip.data.frames import load_with_frames, stored_frame
 from lightning_clip.data.load import dataset_of
-from lightning_clip.embedding.encoded import BATCH_SIZE, Encoded
+from lightning_clip.embedding.encoded import Encoded
+from lightning_clip.embedding.given import as_rows, chosen_rows, unit_batches, width_of
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import Prompts, Queries
 from lightning_clip.methods.registry import check_methods, make_method
@@ -28,11 +29,8 @@ from lightning_clip.serving.decisions import decide
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest
 
-Images = str | Path | Sequence[str | Path]
-"""Image files, folders, patterns or shards."""
-
-Rows = Tensor | np.ndarray
-"""The caller's embeddings [N, D] where they lie, of any type and length."""
+Images: TypeAlias = str | Path | Sequence[str | Path] | pd.DataFrame
+"""Image files, folders, patterns or shards, or tables that list files."""
 
 
 @as_guest()
@@ -41,7 +39,7 @@ def predict(config: str | Path | None = None, **options: Any) -> pipeline.Result
 
     If a method fails, the others' results are saved, and then `UserError` is raised.
     """
-    if results := pipeline.predict(load_config(config, options)):
+    if results := pipeline.predict(load_with_frames(config, options)):
         results.raise_failures()
     return results
 
@@ -51,13 +49,15 @@ def classify(
     classifier: Classifier | str | Path, images: Images, **options: Any
 ) -> pd.DataFrame | None:
     """`key`, `prediction` and scores for each image."""
-    return classify_images(_loaded(classifier), _listed(images), load_config(None, options))
+    config = load_config(None, options)
+    return classify_images(_loaded(classifier), _listed(images, config), config)
 
 
 @as_guest()
 def embed(images: Images, **options: Any) -> tuple[list[str], Tensor] | None:
     """The images' keys and their unit embeddings [N, D]."""
-    data = encode_images(load_config(None, options), _listed(images))
+    config = load_config(None, options)
+    data = encode_images(config, _listed(images, config))
     return None if data is None else (data.table["key"].tolist(), data.embeddings)
 
 
@@ -83,15 +83,15 @@ def fit(
     if "captions" in unfitted.uses:
         raise UserError(f"{method} captions images, so it cannot fit on embeddings. Use predict.")
     backbone = load_backbone(settings.model, settings.cache_dir)
-    width = TextEmbedder(backbone, settings.cache_dir)(["a photo"]).shape[1]
-    rows = _as_rows(embeddings, width)
+    width = width_of(backbone, settings.cache_dir)
+    rows = as_rows(embeddings, width)
     columns = {"label": labels, "attribute": attributes, "split": splits, "unit": units}
     dataset = dataset_of(len(rows), columns, without_audit_bins(settings))
     unfitted.check(dataset.task)
     prompts = Prompts(dataset.task, TextEmbedder(backbone, settings.cache_dir, task=dataset.task))
     left_out = torch.empty(len(rows), 0)  # so that the pool's are the only copy of the embeddings
     data = Encoded(dataset.table, left_out, prompts, dataset.train_counts, seed=settings.seed)
-    pooled = _unit_rows(rows, data.rows(unfitted.pool))
+    pooled = chosen_rows(rows, data.rows(unfitted.pool))
     fitted = fit_method(unfitted, prompts, replace(data.pool(unfitted), embeddings=pooled))
     resolved = settings.model_copy(update={"task": dataset.task})
     return Classifier(fitted, resolved, backbone.identity, width)
@@ -102,42 +102,15 @@ def classify_embeddings(classifier: Classifier | str | Path, embeddings: ArrayLi
     """`prediction` and scores for each row of embeddings [N, D] from the classifier's model."""
     classifier = _loaded(classifier)
     classifier.check_embeddings_suffice()
-    rows = _as_rows(embeddings, classifier.width)
-    return decide(classifier, (Queries(batch) for _, batch in _unit_batches(rows)))
+    rows = as_rows(embeddings, classifier.width)
+    return decide(classifier, (Queries(batch) for _, batch in unit_batches(rows)))
 
 
 def _loaded(classifier: Classifier | str | Path) -> Classifier:
     return classifier if isinstance(classifier, Classifier) else Classifier.load(classifier)
 
 
-def _listed(images: Images) -> list[str]:
+def _listed(images: Images, config: Config) -> list[str]:
+    if isinstance(images, pd.DataFrame):
+        return [str(stored_frame(images, config))]
     return [str(images)] if isinstance(images, str | Path) else [str(image) for image in images]
-
-
-def _as_rows(embeddings: ArrayLike, width: int) -> Rows:
-    rows = embeddings.detach() if isinstance(embeddings, Tensor) else np.asarray(embeddings)
-    if rows.ndim != 2 or rows.shape[1] != width:
-        raise UserError(f"The model's embeddings are [N, {width}], and these are {[*rows.shape]}.")
-    return rows
-
-
-def _unit_batches(rows: Rows) -> Iterator[tuple[int, Tensor]]:
-    """Each batch's first row number, and its float32 unit rows."""
-    for start in range(0, len(rows), BATCH_SIZE):
-        part = rows[start : start + BATCH_SIZE]
-        batch = part if isinstance(part, Tensor) else torch.from_numpy(part.astype(np.float32))
-        batch = batch.to("cpu", torch.float32).contiguous()
-        lengths = batch.norm(dim=1)
-        if len(broken := (~(lengths.isfinite() & (lengths > 0))).nonzero()):
-            row = start + int(broken[0])
-            raise UserError(f"Row {row} of the embeddings is zero, NaN or infinite.")
-        yield start, normalize(batch, dim=1)
-
-
-def _unit_rows(rows: Rows, chosen: Tensor) -> Tensor:
-    """The `chosen` rows, whose numbers ascend. All rows are checked."""
-    kept = torch.empty(len(chosen), rows.shape[1])
-    for start, batch in _unit_batches(rows):
-        first, last = torch.searchsorted(chosen, torch.tensor([start, start + len(batch)]))
-        kept[first:last] = batch[chosen[first:last] - start]
-    return kept

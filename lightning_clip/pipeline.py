@@ -14,9 +14,10 @@ from lightning_clip.config.run import Config
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.locations import public
 from lightning_clip.embedding.encoded import Encoded, Run
+from lightning_clip.embedding.given import check_width, read_dataset
 from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.embedding.passes import single_device_trainer
-from lightning_clip.embedding.prepare import in_shards, list_images
+from lightning_clip.embedding.prepare import describe, in_shards, list_images
 from lightning_clip.embedding.texts import check_prompts
 from lightning_clip.finding.found import Found, find_groups, with_found
 from lightning_clip.finding.vocabulary import own_words
@@ -65,8 +66,8 @@ def predict(
 ) -> Results | None:
     """Score the config's methods and save the results. Ranks other than 0 get None.
 
-    A `backbone` is the config's model, if the caller has it loaded. Without `labelling`, no tables
-    to fill in are written.
+    A `backbone` is the config's model, if the caller has it from `check`. Without `labelling`, no
+    tables to fill in are written.
     """
     lineup = _checked_lineup(config)
     data = encode(config, lineup.named, [config.data.evaluate], lineup.pools(), backbone)
@@ -101,14 +102,16 @@ def encode(
     backbone: Backbone | None = None,
 ) -> Encoded | None:
     """Encode the scored `splits` and the pools, on every device. Ranks other than 0 get None."""
-    listed, backbone = _checked_inputs(config, methods, backbone)
+    listed, backbone = _checked_inputs(config, methods, backbone, describes=backbone is None)
     dataset = in_shards(listed, config, methods, [*splits, *more_pools])
+    if path := config.data.embeddings:
+        return read_dataset(config, dataset, backbone, path)
     return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))
 
 
-def check(config: Config, backbone: Backbone) -> Dataset:
-    """Refuse all that `predict` would before it reads an image, and return the data's rows."""
-    return _checked_inputs(config, _checked_lineup(config).named, backbone)[0]
+def check(config: Config, backbone: Backbone | None) -> tuple[Dataset, Backbone]:
+    """Refuse all that `predict` would before it reads an image. Returns the data's rows too."""
+    return _checked_inputs(config, _checked_lineup(config).named, backbone, describes=True)
 
 
 def _checked_lineup(config: Config) -> Lineup:
@@ -121,14 +124,18 @@ def _checked_lineup(config: Config) -> Lineup:
 
 
 def _checked_inputs(
-    config: Config, methods: Sequence[Method], backbone: Backbone | None
+    config: Config, methods: Sequence[Method], backbone: Backbone | None, describes: bool
 ) -> tuple[Dataset, Backbone]:
     """The quickest checks first."""
     check_methods(config)
     listed = list_images(config, methods)
     check_audit(config, listed.table, listed.task.bins | listed.audit_bins)
+    if describes:
+        describe(listed, config)
     backbone = backbone or load_backbone(config.model, config.cache_dir)
     check_prompts(listed.task, backbone)
+    if path := config.data.embeddings:
+        check_width(path, backbone, config.cache_dir)
     return listed, backbone
 
 

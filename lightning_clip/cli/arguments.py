@@ -48,10 +48,14 @@ COMMANDS = {
     "classify": Command(
         "serving.classify:run",
         "apply a saved classifier to new images",
-        ("model", "blip.model", "cache_dir", "trainer", *LOADING),
+        ("model", "blip.model", "cache_dir", "trainer", "data.file_column", *LOADING),
         {
             "--classifier": _path("a folder under a run's classifiers/", required=True),
-            "--images": {"help": "files, folders or shards", "nargs": "+", "required": True},
+            "--images": {
+                "help": "files, folders, tables, shards or a .npy",
+                "nargs": "+",
+                "required": True,
+            },
             "--output": _path("the .parquet file to write", required=True),
         },
     ),

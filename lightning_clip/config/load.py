@@ -57,7 +57,7 @@ def load_config(source: str | Path | None = None, overrides: Options | None = No
         config = Config.model_validate(options)
     except ValidationError as error:
         raise UserError(f"{source}: " * bool(source) + _explain(error)) from error
-    for option in ("root", "metadata"):
+    for option in ("root", "metadata", "embeddings"):
         _check_exists(f"data.{option}", getattr(config.data, option))
     return config.read_from(path) if path else config
 
@@ -162,7 +162,7 @@ def _explain(error: ValidationError) -> str:
     return f"{option}: got {first['input']!r:.80}; expected {forms}."
 
 
-def _check_exists(option: str, location: str | None) -> None:
-    is_plain = location is not None and not re.search(r"://|[*?{\[]", location)
+def _check_exists(option: str, location: str | Path | None) -> None:
+    is_plain = location is not None and not re.search(r"://|[*?{\[]", str(location))
     if is_plain and not Path(str(location)).exists():
         raise UserError(f"{location}: no such file or folder. Correct {option}.")

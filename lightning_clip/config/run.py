@@ -34,13 +34,17 @@ Preambles = Annotated[
 
 class DataConfig(Section):
     root: Location | None = None
-    """A folder with a metadata table, <split>/<class>/ folders, an official dataset, or shards."""
+    """Your images: a folder, a table that lists them, an archive, Parquet files, or shards."""
     dataset: str | None = None
     """A known dataset, such as demo, waterbirds or celeba. Without root, these are fetched."""
     url: Location | None = None
     """A mirror of the known dataset's .tar.gz archive, to download in place of the official one."""
     metadata: Location | None = None
-    """The CSV or Parquet table of labels. By default, metadata.csv in root."""
+    """The table of labels: CSV, Excel, JSON Lines or Parquet. By default, metadata.csv in root."""
+    embeddings: LocalPath | None = None
+    """A .npy file with the model's embedding of each row of the table. No image is then needed."""
+    row_column: str | None = None
+    """The column with each image's row of embeddings, from 0, if the table has another order."""
     file_column: str = "file"
     """The column with each image's path from root, or its key in the shards."""
     label_column: str = "label"

@@ -22,6 +22,7 @@ from PIL import Image, ImageOps
 from lightning_clip.data.decoding import MAX_ASPECT_RATIO, UnreadableImageError, decode
 from lightning_clip.data.shards.index import Address, addresses, read_image
 from lightning_clip.data.shards.write import file_key, image_member
+from lightning_clip.data.vectors import VECTOR
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import progress
 from lightning_clip.utils.digests import digest
@@ -48,7 +49,10 @@ def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
     """For each row, a hash that its copies share; "" if it cannot be read.
 
     It is the hash of the largest file among the copies, so it depends on no name or label.
+    Of images that come as embeddings, those with identical ones are copies.
     """
+    if VECTOR in table:
+        return table["_digest"]
     sources = list(map(Path, table["_path"].tolist())) if "_path" in table else addresses(table)
     readable, sketches = _sketches(sources, cache_dir)
     digests, firsts, inverse = np.unique(sketches["digest"], return_index=True, return_inverse=True)

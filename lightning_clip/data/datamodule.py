@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 
-from lightning_clip.config.load import load_config
 from lightning_clip.config.run import Config, DataConfig
 from lightning_clip.config.section import SPLITS, Split
 from lightning_clip.data.batches import (
@@ -21,6 +21,7 @@ from lightning_clip.data.batches import (
 )
 from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import Dataset, copies_in, is_parted
+from lightning_clip.data.frames import load_with_frames
 from lightning_clip.data.listing import Listing
 from lightning_clip.data.load import as_dataset, index_listing, split_dataset
 from lightning_clip.data.locations import shards_in
@@ -28,6 +29,8 @@ from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.sources.root import contents_of
 from lightning_clip.data.sources.unlabelled import list_unlabelled
+from lightning_clip.data.understood import tell_understood
+from lightning_clip.data.vectors import refuse_vectors
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import source_lock
 from lightning_clip.utils.errors import UserError, some
@@ -45,7 +48,7 @@ class ShardDataModule(LightningDataModule):
     @as_guest()
     def __init__(
         self,
-        root: str | Path | None = None,
+        root: str | Path | pd.DataFrame | None = None,
         preprocess: Preprocess | None = None,
         *,
         train_preprocess: Preprocess | None = None,
@@ -61,7 +64,7 @@ class ShardDataModule(LightningDataModule):
         self.preprocess, self.train_preprocess = preprocess, train_preprocess or preprocess
         data |= {} if root is None else {"root": root}
         given = {"data": data or None, "task": task, "seed": seed, "cache_dir": cache_dir}
-        settings = load_config(config, {k: v for k, v in given.items() if v is not None})
+        settings = load_with_frames(config, {k: v for k, v in given.items() if v is not None})
         with source_lock(settings.data.source, settings.cache_dir):
             dataset = _packed(_split(settings), settings)
 
@@ -134,7 +137,9 @@ class ShardDataModule(LightningDataModule):
 
 def _split(config: Config) -> Dataset:
     """The rows that `predict` would see. Unlike it, this asks for no labels and no test split."""
+    refuse_vectors(config.data, "ShardDataModule")
     listing = index_listing(_listing(config), config.task, config.data)
+    tell_understood(listing.table, listing.classes, listing.attributes, config)
     if listing.classes:
         listed = as_dataset(listing, config.task)
     else:

@@ -26,6 +26,8 @@ class Dataset:
         _path: the image file, for data that is not in shards yet.
         _shard, _start, _end, _digest: the sample's byte range in a shard, and its image's hash.
             For a file that is read where it lies, `_shard` is its path and `_end` is `WHOLE_FILE`.
+        _vector: the image's row of `data.embeddings`. `_digest` is then that row's hash, or "" if
+            it cannot be used, and no other location column is needed.
         _predicted NAME: int64; the class that a prediction column gives, -1 where blank.
         _own_label, _answered, _spare: see `more_labels.py`.
         Any other column is the user's metadata, as text. `subclass` and `subattribute` hold the

@@ -97,7 +97,7 @@ def prediction_indices(listing: Listing, classes: list[str]) -> np.ndarray:
     """
     cells, declared = listing.table["prediction"], listing.classes
     values = [value for value in cells.unique() if value]
-    named = _as_names(values, classes)
+    named = as_names(values, classes)
     unnamed = [value for value in values if value not in named]
     if scores := [v for v in unnamed if FRACTION.fullmatch(_loose(v)) and v not in declared]:
         raise UserError(
@@ -105,12 +105,12 @@ def prediction_indices(listing: Listing, classes: list[str]) -> np.ndarray:
             "looks like a probability or a score. Write the predicted class, as a name or an index."
         )
     if declared and declared != classes:
-        places = _as_names(declared, classes)
+        places = as_names(declared, classes)
         if len(declared) == len(classes):
             places = {name: places.get(name, at) for at, name in enumerate(declared)}
         positions = {str(at): at for at in range(len(declared))}
         own = {v: positions[plain_name(v)] for v in unnamed if plain_name(v) in positions}
-        meant = {v: declared[at] for v, at in (own | _as_names(unnamed, declared)).items()}
+        meant = {v: declared[at] for v, at in (own | as_names(unnamed, declared)).items()}
         names = {v: classes[places[name]] if name in places else name for v, name in meant.items()}
         listing = replace(listing, table=listing.table.assign(prediction=cells.replace(names)))
     return label_indices(listing, "prediction", classes)[0]
@@ -190,7 +190,7 @@ def _reordered_indices(
         )
     if not (given and declared):
         return indices
-    position = _as_names(declared, given)
+    position = as_names(declared, given)
     found = [position.get(name) for name in declared]
     if None not in found and len(set(found)) == count:
         return np.array([*found, -1])[indices]
@@ -235,7 +235,7 @@ def _names_among(values: list[str], listing: Listing, role: Role) -> list[str]:
     return names
 
 
-def _as_names(values: list[str], names: list[str]) -> dict[str, int]:
+def as_names(values: list[str], names: list[str]) -> dict[str, int]:
     """The index of each value that is one of the names, in the closest form that tells which."""
     exact = {name: index for index, name in enumerate(names)}
     index = {value: exact[value] for value in values if value in exact}
@@ -257,7 +257,7 @@ def _as_names(values: list[str], names: list[str]) -> dict[str, int]:
 def _match(values: list[str], names: list[str], listing: Listing, role: Role) -> dict[str, int]:
     """A value is a name if it can be one, and otherwise an index."""
     positions = {str(index): index for index in range(len(names))}
-    index = _as_names(values, names)
+    index = as_names(values, names)
     others = [value for value in values if value not in index]
     if unknown := [value for value in others if plain_name(value) not in positions]:
         _refuse_several(unknown, listing, role)

@@ -13,8 +13,12 @@ from lightning_clip.data.tables import find_column, need_column
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 
-RESERVED = {*OWN_COLUMNS, "_path", "_row", "_split", "_fault", *ADDRESS_COLUMNS}
+RESERVED = {*OWN_COLUMNS, "_path", "_row", "_split", "_fault", "_vector", *ADDRESS_COLUMNS}
 FILES_PROBED = 200
+FILE_COLUMNS = (
+    *("file", "file_name", "filename", "file_path", "filepath", "image_path", "path"),
+    *("image", "image_name", "image_id"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class Listing:
 
 
 def file_columns(data: DataConfig) -> tuple[str, ...]:
-    """The names that a table's column of files may have. file_name is Hugging Face's."""
-    return ("file", "file_name", "filename") if data.file_column == "file" else (data.file_column,)
+    """The names that a table's column of files may have. The first that it has counts."""
+    return FILE_COLUMNS if data.file_column == "file" else (data.file_column,)
 
 
 def unreserved(column: str) -> str:
@@ -67,7 +71,7 @@ def with_roles(table: pd.DataFrame, data: DataConfig, source: Path | str) -> pd.
     return further.assign(**{role: table[column] for role, column in chosen.items()})
 
 
-def with_keys(table: pd.DataFrame, files: pd.Series, source: Path) -> pd.DataFrame:
+def with_keys(table: pd.DataFrame, files: pd.Series, source: Path | str) -> pd.DataFrame:
     """Add `key` and `_row`. One file has one key, however its path was spelled."""
     if len(blank := files.index[files == ""]):
         raise UserError(f"{source}: row {blank[0]} names no file. Fill it in or delete the row.")
@@ -98,6 +102,21 @@ def mostly_missing(table: pd.DataFrame) -> pd.DataFrame:
     probed = table.sample(min(len(table), FILES_PROBED), random_state=0).sort_index()
     missing = probed.loc[[not is_file(path) for path in probed["_path"]]]
     return missing if 2 * len(missing) > len(probed) else missing.iloc[:0]
+
+
+def check_images(listing: Listing, how_to_find: str) -> None:
+    """A few missing files are reported with the unreadable ones; most means a wrong folder."""
+    table = listing.table
+    if table.empty:
+        raise UserError(f"{listing.source} lists no images. Check data.root.")
+    refuse_repeats(table, "_path" if "_path" in table else "key", listing.source)
+    if "_path" not in table:
+        return
+    if len(missing := mostly_missing(table)):
+        raise UserError(
+            f"{listing.source}: most of the listed images are missing, such as "
+            f"{name_rows(missing.head(1))}, sought at {missing['_path'].iloc[0]}. {how_to_find}"
+        )
 
 
 def refuse_repeats(table: pd.DataFrame, column: str, source: Path | str) -> None:

@@ -17,9 +17,16 @@ from lightning_clip.config.task import Task
 from lightning_clip.data.attributes import index_attributes
 from lightning_clip.data.audited import audit_bins
 from lightning_clip.data.copies import picture_names
-from lightning_clip.data.dataset import OWN_COLUMNS, UNDRAWN, Copies, Dataset, copies_in
+from lightning_clip.data.dataset import (
+    OWN_COLUMNS,
+    UNDRAWN,
+    Copies,
+    Dataset,
+    copies_in,
+    further_columns,
+)
 from lightning_clip.data.labels import label_indices
-from lightning_clip.data.listing import Listing, mostly_missing, name_rows, refuse_repeats
+from lightning_clip.data.listing import Listing, check_images
 from lightning_clip.data.more_labels import (
     ANSWERED,
     OWN_LABEL,
@@ -29,6 +36,7 @@ from lightning_clip.data.more_labels import (
     with_more_labels,
     with_own_labels,
 )
+from lightning_clip.data.one_hot import with_one_hot_labels
 from lightning_clip.data.predictions import index_predictions
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.splits import (
@@ -39,6 +47,8 @@ from lightning_clip.data.splits import (
     sample_groups,
     unit_names,
 )
+from lightning_clip.data.understood import tell_understood
+from lightning_clip.data.vectors import refuse_vectors, with_vectors
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some, suggest
 
@@ -48,7 +58,7 @@ ARGUMENTS = "The input of fit"
 
 def list_dataset(config: Config) -> Dataset:
     """Every row, checked. No image is read, so a split that the data does not give is `UNDRAWN`."""
-    listing = read_listing(config)
+    listing = with_vectors(read_listing(config), config.data)
     indexed = index_listing(listing, config.task, config.data)
     dataset = as_dataset(indexed, config.task)
     dataset = replace(dataset, audit_bins=audit_bins(dataset, config))
@@ -74,7 +84,9 @@ def listing_to_pack(config: Config) -> Listing:
     `label` and `attribute` are names, "" where blank: the task's where it lists any, and else the
     data's own. `classes` and `attributes` list them. There is no `unit` column.
     """
+    refuse_vectors(config.data, "pack")
     listing = index_listing(read_listing(config), config.task, config.data)
+    tell_understood(listing.table, listing.classes, listing.attributes, config)
     table, _ = _with_splits(listing.table, listing.source, config)
     table = _sampled(table, config)
     table = table.drop(columns=["unit", OWN_LABEL, ANSWERED, SPARE], errors="ignore")
@@ -103,7 +115,8 @@ def dataset_of(count: int, columns: Mapping[str, ArrayLike | None], task: Task) 
 def index_listing(listing: Listing, task: Task, data: DataConfig) -> Listing:
     """All rows in the form of `Dataset.table`, with the names that their indices refer to."""
     listing = replace(listing, table=listing.table.reset_index(drop=True))
-    _check_images(listing)
+    check_images(listing, "Set data.root to the folder that these paths start from.")
+    listing = with_one_hot_labels(listing, task.classes, data)
     labels, classes = label_indices(listing, "label", task.classes)
     listing = index_attributes(listing, task, data)
     units = unit_names(listing.table, listing.source, data)
@@ -128,28 +141,13 @@ def _as_text(values: ArrayLike) -> pd.Series:
     return series.mask(series.isna(), "").astype("str")
 
 
-def _check_images(listing: Listing) -> None:
-    """A few missing files are reported with the unreadable ones; most means a wrong folder."""
-    table = listing.table
-    if table.empty:
-        raise UserError(f"{listing.source} lists no images. Check data.root.")
-    refuse_repeats(table, "_path" if "_path" in table else "key", listing.source)
-    if "_path" not in table:
-        return
-    if len(missing := mostly_missing(table)):
-        raise UserError(
-            f"{listing.source}: most of the listed images are missing, such as "
-            f"{name_rows(missing.head(1))}, sought at {missing['_path'].iloc[0]}. "
-            "Set data.root to the folder that these paths start from."
-        )
-
-
 def _complete_task(task: Task, listing: Listing) -> Task:
     if len(listing.classes) < 2:
         found = f"only the class {some(listing.classes)}" if listing.classes else "no labels"
+        columns = further_columns(listing.table)
         raise UserError(
             f"{listing.source} has {found}. List at least two names in task.classes, "
-            "or set data.label_column."
+            f"or set data.label_column{f' to one of {some(columns, 10)}' if columns else ''}."
         )
     if not task.classes and all(CODE.fullmatch(task.phrase(c)) for c in listing.classes):
         log.warning(
@@ -218,8 +216,8 @@ def _sampled(table: pd.DataFrame, config: Config) -> pd.DataFrame:
 
 def _relative_keys(table: pd.DataFrame, config: Config) -> pd.Series:
     """The same whether a table gives its paths in full or from the root."""
-    root = config.data.root or Path(config.data.metadata or "").parent
-    return table["key"].str.removeprefix(f"{Path(root).as_posix()}/")
+    root = Path(config.data.root or config.data.metadata or "")
+    return table["key"].str.removeprefix(f"{(root.parent if root.is_file() else root).as_posix()}/")
 
 
 def _check_evaluated(table: pd.DataFrame, source: str, data: DataConfig) -> None:

@@ -16,7 +16,7 @@ from lightning_clip.data.labels import label_indices
 from lightning_clip.data.listing import Listing, file_columns, name_rows
 from lightning_clip.data.locations import natural_order
 from lightning_clip.data.sources.root import tables_in
-from lightning_clip.data.tables import find_column, need_column, read_table
+from lightning_clip.data.tables import find_column, first_column, need_column, read_table
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
 
@@ -89,7 +89,7 @@ def _read_answers(path: Path, data: DataConfig) -> Listing:
     names = ("key", *file_columns(data))
     cells = read_table(path, *names)
     fix = "A table in data.more_labels has the columns key and label."
-    keys = next(filter(None, (find_column(cells.columns, name) for name in names)), "key")
+    keys = first_column(cells.columns, names) or "key"
     labels = find_column(cells.columns, data.label_column) or "label"
     keys, labels = (cells[need_column(cells, name, path, fix)] for name in (keys, labels))
     labels = labels.str.replace(r"^'([-=+@])", r"\1", regex=True)  # as copied from our own cells

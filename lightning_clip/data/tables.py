@@ -18,6 +18,7 @@ from bs4 import UnicodeDammit
 from lightning_clip.data.locations import is_image, is_unsupported_image, suffix_of
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some, suggest
+from lightning_clip.utils.versions import PREFIX
 
 PARQUET = (".parquet", ".pq")
 JSON_LINES = (".jsonl", ".ndjson")
@@ -29,6 +30,7 @@ OTHER_TABLES = re.compile(
     r"|(annot|label|metadata|truth)[^/]*\.(json|txt|xml|mat|pkl))$",
     re.IGNORECASE,
 )
+FRAME = "DataFrame.parquet"  # the name under which the cache holds one
 MAX_TABLE_BYTES = 512 * 2**20
 MAX_PARQUET_CELLS = 200_000_000
 HEAD_BYTES = 2**16
@@ -39,7 +41,17 @@ READ_ERRORS = (OSError, pa.ArrowException, pd.errors.ParserError, pd.errors.Empt
 
 def is_table(name: str) -> bool:
     """Whether a file may hold labels, be it in a form that cannot be read."""
-    return suffix_of(name) in TABLE_SUFFIXES or bool(OTHER_TABLES.search(name))
+    is_readme = name.rpartition("/")[2].upper().startswith("README")  # Roboflow: README.dataset.txt
+    return suffix_of(name) in TABLE_SUFFIXES or bool(OTHER_TABLES.search(name) and not is_readme)
+
+
+def is_frame(path: Path) -> bool:
+    return path.match(f"tables/{PREFIX}*/*/{FRAME}")
+
+
+def table_name(path: Path) -> Path | str:
+    """For messages."""
+    return FRAME.removesuffix(".parquet") if is_frame(path) else path
 
 
 def read_table(path: Path, *key_columns: str) -> pd.DataFrame:
@@ -65,7 +77,7 @@ def read_table(path: Path, *key_columns: str) -> pd.DataFrame:
             f"{path} cannot be read: {cause}. Save it as Parquet, or as CSV with the column names "
             "first and quotes around cells that hold the separator."
         ) from error
-    table = _as_text(table.loc[:, table.columns != ""], path)
+    table = as_text(table.loc[:, table.columns != ""], path)
     return table[(table != "").any(axis=1)]
 
 
@@ -83,6 +95,10 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
     return name if name in alike else next(iter(alike), None)
 
 
+def first_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
+    return next(filter(None, (find_column(columns, name) for name in names)), None)
+
+
 def need_column(table: pd.DataFrame, name: str, source: Path | str, fix: str) -> str:
     found = find_column(table.columns, name)
     if found is None:
@@ -91,9 +107,9 @@ def need_column(table: pd.DataFrame, name: str, source: Path | str, fix: str) ->
     return found
 
 
-def key_column(table: pd.DataFrame, names: tuple[str, ...], source: Path) -> str:
+def key_column(table: pd.DataFrame, names: tuple[str, ...], source: Path | str) -> str:
     """The first of `names` that the table has."""
-    found = next((name for name in names if find_column(table.columns, name)), names[0])
+    found = first_column(table.columns, names) or names[0]
     return need_column(table, found, source, "Set data.file_column.")
 
 
@@ -101,7 +117,8 @@ def mentions_column(path: Path, *names: str) -> bool:
     """Whether a table has one of these columns, told from its first rows."""
     try:
         if path.suffix.lower() in PARQUET:
-            return any(find_column(pq.read_schema(path).names, name) for name in names)
+            plain = [field.name for field in pq.read_schema(path) if _is_scalar(field.type)]
+            return first_column(plain, names) is not None
         if path.suffix.lower() in WORKBOOKS:
             return bool(_header_rows(_sheets(path, rows=HEAD_ROWS), names))
         with path.open("rb") as file:
@@ -111,6 +128,18 @@ def mentions_column(path: Path, *names: str) -> bool:
     if path.suffix.lower() in JSON_LINES:
         return any(find_column(re.findall(r'"([^"]*)"\s*:', head), name) for name in names)
     return _header(head, names) is not None
+
+
+def holds_bytes(path: Path) -> bool:
+    """Whether a Parquet file has a column of bytes, at any depth, as one with images in it does."""
+    try:
+        schema = pq.read_metadata(path).schema
+    except READ_ERRORS:
+        return False
+    leaves = map(schema.column, range(len(schema)))
+    return any(
+        leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE" for leaf in leaves
+    )
 
 
 def read_text(path: Path) -> str:
@@ -133,7 +162,7 @@ def _check_size(path: Path) -> None:
         raise UserError(f"{path} is over the limit of 512 MiB. Drop the columns you do not need.")
 
 
-def _as_text(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
+def as_text(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
     """Every cell as stripped text, and blank where it is null."""
     if repeated := list(table.columns[table.columns.duplicated()]):
         raise UserError(f"{source} has two columns named {some(repeated)}. Rename one of them.")

@@ -52,6 +52,10 @@ class Encoded:
     def task(self) -> Task:
         return self.prompts.task
 
+    @property
+    def has_pictures(self) -> bool:
+        return self.picture is not _no_picture
+
     def rows(self, splits: Iterable[str]) -> Tensor:
         return torch.from_numpy(np.flatnonzero(self.table["split"].isin(list(splits))))
 
@@ -127,6 +131,10 @@ class Run:
     @property
     def rows(self) -> Tensor:
         return self.data.rows([self.config.data.evaluate])
+
+    @property
+    def shows_images(self) -> bool:
+        return self.config.report.images and self.data.has_pictures
 
     def predictions(self) -> dict[str, np.ndarray]:
         """[evaluated rows] for each method and prediction column: the index of the class."""

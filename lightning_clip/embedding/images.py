@@ -28,6 +28,9 @@ from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.versions import DECODING_VERSION
 
+Read = tuple[pd.DataFrame, Tensor, pd.DataFrame]
+"""The readable rows, their embeddings [N, D], and the rows that were skipped."""
+
 
 def encode_dataset(
     config: Config, dataset: Dataset, backbone: Backbone, captioned: Collection[str] = ()
@@ -40,28 +43,39 @@ def encode_dataset(
         images.fill(dataset.table)
         if not (ranks.is_first or captioned):
             return None
-        table, embeddings, skipped = images.read(dataset.table)
-        refuse_blanks(table, config.data.evaluate, dataset.source)
-        left_out = dataset.left_out | {"unreadable": skipped["key"].tolist()}
-        embedder = TextEmbedder(backbone, config.cache_dir, ranks.device, dataset.task)
-        data = Encoded(
-            table,
-            embeddings,
-            Prompts(dataset.task, embedder),
-            dataset.train_counts,
-            picture=partial(images.picture, table),
-            skipped=skipped,
-            left_out={reason: keys for reason, keys in left_out.items() if keys},
-            copies=dataset.copies,
-            seed=config.seed,
-            backbone=backbone.identity,
-            precision=ranks.precision,
-            audit_bins=dataset.audit_bins,
-        )
+        data = as_encoded(config, dataset, backbone, ranks, images.read(dataset.table))
+        data = replace(data, picture=partial(images.picture, data.table))
         if captioned:
             rows = _rows_to_caption(data, captioned, config.data.evaluate)
             data = replace(data, captions=captions.caption(config, data, rows, ranks))
         return data if ranks.is_first else None
+
+
+def as_encoded(
+    config: Config, dataset: Dataset, backbone: Backbone, ranks: Ranks, read: Read
+) -> Encoded:
+    table, embeddings, skipped = read
+    refuse_blanks(table, config.data.evaluate, dataset.source)
+    left_out = dataset.left_out | {"unreadable": skipped["key"].tolist()}
+    embedder = TextEmbedder(backbone, config.cache_dir, ranks.device, dataset.task)
+    return Encoded(
+        table,
+        embeddings,
+        Prompts(dataset.task, embedder),
+        dataset.train_counts,
+        skipped=skipped,
+        left_out={reason: keys for reason, keys in left_out.items() if keys},
+        copies=dataset.copies,
+        seed=config.seed,
+        backbone=backbone.identity,
+        precision=ranks.precision,
+        audit_bins=dataset.audit_bins,
+    )
+
+
+def as_seen(image: bytes, backbone: Backbone) -> Image.Image:
+    pixels = decode(image, backbone.preprocessing.crop)
+    return Image.fromarray(np.moveaxis(pixels.numpy(), 0, 2))
 
 
 def _rows_to_caption(data: Encoded, splits: Collection[str], evaluated: str) -> Tensor:
@@ -91,8 +105,7 @@ class ImageEmbeddings:
         load = partial(ClipEncoder, self.backbone, self.config.trainer.fast_path)
         self.ranks.fill([self.cache], packed, load, "Encoding")
 
-    def read(self, table: pd.DataFrame) -> tuple[pd.DataFrame, Tensor, pd.DataFrame]:
-        """The readable rows, their embeddings [N, D], and the rows that were skipped."""
+    def read(self, table: pd.DataFrame) -> Read:
         missing = self.cache.missing(table["_digest"].tolist())
         skipped, readable = table[missing], table[~missing].reset_index(drop=True)
         if len(skipped):
@@ -102,8 +115,7 @@ class ImageEmbeddings:
 
     def picture(self, table: pd.DataFrame, row: int) -> Image.Image:
         (address,) = addresses(table.iloc[[row]])
-        pixels = decode(read_image(address), self.backbone.preprocessing.crop)
-        return Image.fromarray(np.moveaxis(pixels.numpy(), 0, 2))
+        return as_seen(read_image(address), self.backbone)
 
     def _report(self, skipped: pd.DataFrame, total: int) -> None:
         # Each is tried again here: an image that merely went astray must never count as unreadable.

@@ -14,8 +14,10 @@ from lightning_clip.data.load import list_dataset, split_dataset
 from lightning_clip.data.predictions import refuse_blanks
 from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.splits import join_units
+from lightning_clip.data.understood import about_prompts, tell_understood
+from lightning_clip.data.vectors import refuse_vectors
 from lightning_clip.methods.base import Method
-from lightning_clip.methods.registry import ALL, CATALOG
+from lightning_clip.methods.registry import ALL, CATALOG, method_name
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import source_lock
 from lightning_clip.utils.errors import UserError
@@ -26,6 +28,9 @@ RESULT_COLUMN = re.compile(r"key|label|attribute|found_group|caption(_[0-9]+)?")
 def list_images(config: Config, methods: Sequence[Method]) -> Dataset:
     """All rows, with the checks that need no image and no model."""
     _check_prediction_names(config)
+    for method in methods:
+        if method.uses & {"captions", "test captions"}:
+            refuse_vectors(config.data, f"To write captions, {method_name(method)}")
     with source_lock(config.data.source, config.cache_dir):
         listed = list_dataset(config)
     for method in methods:
@@ -35,10 +40,16 @@ def list_images(config: Config, methods: Sequence[Method]) -> Dataset:
     return listed
 
 
+def describe(listed: Dataset, config: Config) -> None:
+    task = listed.task
+    prompts = about_prompts(task, with_attributes=config.methods != ["zero_shot"])
+    tell_understood(listed.table, task.classes, task.attributes, config, prompts)
+
+
 def in_shards(
     listed: Dataset, config: Config, methods: Sequence[Method], splits: Iterable[str]
 ) -> Dataset:
-    """The rows of `splits` and of the methods' pools, each with its address in a shard."""
+    """The rows of `splits` and of the methods' pools, with addresses if they are to be read."""
     source, needed = config.data.source, {*splits, *(s for method in methods for s in method.pool)}
     with source_lock(source, config.cache_dir):
         dataset = split_dataset(listed, config)
@@ -48,7 +59,9 @@ def in_shards(
         _check_pools(dataset.table, methods)
         if not config.data.skip_unreadable:  # else a blank may be of an image that is skipped
             refuse_blanks(dataset.table, config.data.evaluate, dataset.source)
-        table = with_addresses(dataset.table.reset_index(drop=True), source, config.cache_dir)
+        table = dataset.table.reset_index(drop=True)
+        if not config.data.embeddings:
+            table = with_addresses(table, source, config.cache_dir)
     return replace(dataset, table=table)
 
 

@@ -44,7 +44,7 @@ OTHER_RUN = {"data", "model", "images", "weights"}  # it never shares a folder
 EDITS = {"task", "labels"}  # the same job, tried again: it replaces its own results
 UNKNOWN = "unknown"
 
-SOURCE = {"root", "dataset", "metadata", "file_column", "label_column"}
+SOURCE = {"root", "dataset", "metadata", "embeddings", "row_column", "file_column", "label_column"}
 NOT_COMPARED = {
     "prediction_columns",
     "more_labels",

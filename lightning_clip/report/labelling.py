@@ -68,7 +68,7 @@ def _write(run: Run, kind: str, rows: Tensor, columns: dict[str, list]) -> Json:
     if not path.exists():
         save_text(path, text)
     entry = {"file": f"{LABELLING}/{path.name}", "count": len(rows)}
-    if run.config.report.images:
+    if run.shows_images:
         if not (page := path.with_suffix(".html")).exists():
             save_text(page, _page(run, path, table, rows))
         entry["page"] = f"{LABELLING}/{page.name}"

@@ -50,7 +50,7 @@ def write_results(
     write_predictions(run, folder / "predictions.parquet", anonymous, found)
     if not anonymous:
         write_lists(run.data, folder)
-    page = render(run, metrics, run.config.report.images and not anonymous, found)
+    page = render(run, metrics, run.shows_images and not anonymous, found)
     (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
 
 

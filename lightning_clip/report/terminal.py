@@ -39,7 +39,7 @@ def print_results(run: Run, metrics: Json) -> None:
         screen.say(caveat)
     if headline:
         _steps(screen, headline, run.config.output_dir)
-    contents = "contains some of" if run.config.report.images else "contains none of"
+    contents = "contains some of" if run.shows_images else "contains none of"
     screen.say(f"Results: {run.config.output_dir} (report.html {contents} your images)", wrap=False)
 
 

@@ -16,12 +16,14 @@ from lightning_clip.config.load import merge
 from lightning_clip.config.run import Config
 from lightning_clip.embedding import hardware
 from lightning_clip.embedding.encoded import Run
+from lightning_clip.embedding.given import GIVEN
 from lightning_clip.methods.base import Method, Queries
 from lightning_clip.methods.parts.rows import generator
 from lightning_clip.methods.registry import is_built_in, method_name
 from lightning_clip.methods.running import MethodError, blamed, score_method
 from lightning_clip.methods.storage import put_together, take_apart
 from lightning_clip.serving.parts import Part, pack_parts, unpack_parts
+from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest, digest_content
 from lightning_clip.utils.errors import UserError, some
 from lightning_clip.utils.files import check_writable, replacing, would_be_lost
@@ -102,6 +104,11 @@ class Classifier:
                     f"on, {self.config.model.name}. Point --model.name and --model.pretrained at "
                     "that one."
                 )
+        if self.backbone.get(GIVEN):
+            log.warning(
+                "The classifier was fitted on data.embeddings. It suits images only if "
+                f"{self.config.model.name} made those, with its usual preprocessing."
+            )
 
     def check_saving(self) -> None:
         """A plug-in can be saved if a copy made from what is saved gives the same scores."""

@@ -12,7 +12,7 @@ from lightning_clip import __version__, pipeline
 from lightning_clip.config.run import SPEED_OPTIONS, Config
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.methods.registry import method_class
-from lightning_clip.models.backbone import Backbone, load_backbone
+from lightning_clip.models.backbone import Backbone
 from lightning_clip.report.folder import check_folder, check_output, digest_rows
 from lightning_clip.report.results import run_files
 from lightning_clip.studies.collect import command as collect
@@ -111,13 +111,13 @@ def _checked_jobs(configs: list[Config], seeds: list[int] | None, output: Path) 
             config.model_copy(update={"seed": seed, "output_dir": output / f"{name}-seed{seed}"})
             for seed in dict.fromkeys(seeds or [config.seed])
         ]
+        model = config.model.model_dump_json()
+        log.info("Checking %s", name)
         try:
-            if (model := config.model.model_dump_json()) not in backbones:
-                backbones[model] = load_backbone(config.model, config.cache_dir)
-            backbone = backbones[model]
-            listed = pipeline.check(runs[0], backbone)
+            listed, backbone = pipeline.check(runs[0], backbones.get(model))
         except UserError as error:
             raise UserError(f"{config.file}: {error}") from error
+        backbones[model] = backbone
         inputs = _inputs(config, listed, backbone)
         for seeded in runs:
             check_output(seeded, run_files([]))

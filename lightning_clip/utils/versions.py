@@ -30,6 +30,7 @@ CachePart = Literal[
     "digests",
     "datasets",
     "remote",
+    "tables",
 ]
 PARTS: tuple[CachePart, ...] = get_args(CachePart)
 VERSIONS: dict[CachePart, int] = dict.fromkeys(PARTS, 1) | dict.fromkeys(

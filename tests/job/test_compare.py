@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 from lightning_clip import UserError, pipeline
-from lightning_clip.studies import compare as module
 
 ORIGINAL = pipeline.predict
 PLUG_IN = """
@@ -48,10 +47,9 @@ def compare(cli, pets, monkeypatch):
 
 def test_it_gives_what_single_runs_give_and_loads_the_model_once(compare, predict, monkeypatch):
     options = ("--methods", "[zero_shot, dat]", "--settings.dat.k", 2, "--data.max_per_group", 3)
-    loads, load = [], module.load_backbone
+    loads, load = [], pipeline.load_backbone
     with monkeypatch.context() as patch:
-        patch.setattr(module, "load_backbone", lambda *given: loads.append(1) or load(*given))
-        patch.setattr(pipeline, "load_backbone", None)
+        patch.setattr(pipeline, "load_backbone", lambda *given: loads.append(1) or load(*given))
         done = compare(*options)
     assert (done.error, loads) == (None, [1])
     assert "| pets worst | pets mean | pets gap | cars worst |" in done.out

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_clip
 from lightning_clip import Method, UserError, api
+from lightning_clip.embedding.encoded import BATCH_SIZE
 
-ROWS = 2 * api.BATCH_SIZE + 5
+ROWS = 2 * BATCH_SIZE + 5
 
 
 @dataclass
@@ -74,7 +75,7 @@ def test_classify_embeddings_scores_batches_into_one_result(fit, rows):
     classifier = fit(rows[:4])
     with Storages() as storages:
         table = lightning_clip.classify_embeddings(classifier, rows)
-    assert max(storages.sizes()) == api.BATCH_SIZE * 10 * 16 * 4
+    assert max(storages.sizes()) == BATCH_SIZE * 10 * 16 * 4
     assert table["score:cat"].dtype == np.float64
     assert table["score:cat"].to_numpy().ctypes.data in storages.found
     np.testing.assert_allclose(table.iloc[:, 1:], unit(rows)[:, :2], atol=1e-6)

@@ -38,6 +38,13 @@ def _find_root(config: Config) -> Root:
     """Without data.root: the known dataset's folder in the cache, or the folder of the table."""
     data, table = config.data, _given_table(config)
     known.check_name(data.dataset)
+    if data.root and table_of_files.lists_files(Path(data.root), data):
+        if table:
+            raise UserError(
+                f"data.root is the table {data.root}, and data.metadata is one too. "
+                "Give the images' folder as data.root."
+            )
+        return Root(str(Path(data.root).parent), Path(data.root), config)
     if data.root:
         return Root(data.root, table, config)
     if data.dataset:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from lightning_clip.config.run import DataConfig
 from lightning_clip.config.section import absolute
 from lightning_clip.data.decoding import UnreadableImageError, read_file
 from lightning_clip.data.listing import paths_under, warn_left_out
@@ -20,6 +21,7 @@ from lightning_clip.data.sources.root import (
     tables_in,
 )
 from lightning_clip.data.sources.shards import ShardSet, find_shards, read_samples
+from lightning_clip.data.sources.table_of_files import lists_files, read_files
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import progress
 from lightning_clip.utils.digests import digest
@@ -28,13 +30,20 @@ from lightning_clip.utils.errors import UserError
 FILES_PER_NOTE = 8192  # all that a killed run has to read again
 
 
-def list_unlabelled(locations: list[str], cache_dir: Path) -> pd.DataFrame:
-    """`key` and the location columns of `Dataset.table`, for files, folders, patterns and URLs.
+def list_unlabelled(
+    locations: list[str], cache_dir: Path, data: DataConfig | None = None
+) -> pd.DataFrame:
+    """`key` and the location columns of `Dataset.table`, for files, folders, tables and URLs.
 
     Among both files and shards, a row's other location columns are null. A key that several
     locations share gets its folder in front.
     """
-    parts = [part for where in locations for part in _list(absolute(str(where)), cache_dir)]
+    parts, data = list[pd.DataFrame](), data or DataConfig()
+    for path in (absolute(str(where)) for where in locations):
+        if lists_files(Path(path), data):
+            parts.append(read_files(Path(path), data).assign(origin=Path(path).parent.as_posix()))
+        else:
+            parts += _list(path, cache_dir)
     if not parts:
         raise UserError("No images were given. Name image files, folders or shards.")
     table = pd.concat(parts, ignore_index=True)

@@ -100,7 +100,7 @@ def write_files(trial: Trial, findings: list[Finding], folder: Path, staged: Pat
 def render(trial: Trial, findings: list[Finding], pictures: dict[str, str], folder: Path) -> str:
     run, metrics, advice = trial.run, trial.metrics, trial.advice
     config, order = run.config, [advice.model, *advice.rivals]
-    images = config.report.images
+    images = run.shows_images
     return template(PAGE, Path(__file__).parent).render(
         metrics=metrics,
         methods=metrics["methods"],
@@ -141,7 +141,7 @@ def print_findings(trial: Trial, words: Finding, folder: Path) -> None:
     screen.say(words.title, "bold")
     screen.say(words.sentence)
     screen.say()
-    contents = "some" if trial.run.config.report.images else "none"
+    contents = "some" if trial.run.shows_images else "none"
     screen.say(f"More on why: {folder / PAGE} (it contains {contents} of your images)", wrap=False)
 
 

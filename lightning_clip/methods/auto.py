@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_clip.methods.balanced import Balanced, HeldOut
 from lightning_clip.methods.base import (
     UNKNOWN,
+    HeldOutScores,
     Method,
     Pool,
     Prompts,
@@ -34,7 +35,7 @@ MIN_GROUP = 10  # held-out rows in every group, without which nothing is compare
 REQUIRED_LEAD = 2  # standard errors by which a rival must beat balanced
 
 Candidate = tuple[str, Method, Tensor]
-"""A name, a method, and its predictions for the held-out rows."""
+"""A name, a method, and its scores for the held-out rows."""
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Auto(Method):
 
     def fit(self, prompts: Prompts, pool: Pool) -> Self:
         self.worst_groups = {}
+        self._held_out: HeldOutScores | None = None
         if (pool.labels == UNKNOWN).all():
             self.choice = "label_free"
             self.chosen = LabelFree(self.pool, self.suspects).fit(prompts, pool)
@@ -72,10 +74,13 @@ class Auto(Method):
     def doubts(self) -> Tensor | None:
         return self.chosen.doubts()
 
+    def held_out_scores(self, prompts: Prompts, pool: Pool) -> HeldOutScores | None:
+        return self._held_out
+
     def _choose(self, prompts: Prompts, pool: Pool) -> None:
         balanced = Balanced(self.pool, self.suspects)
         held = balanced.cross_fit(prompts, pool)
-        self.choice, self.chosen = "balanced", balanced
+        self.choice, self.chosen, self._held_out = "balanced", balanced, held.scored
         # Wrong labels gather in the rare groups, where they would reward the worst rival.
         if held.is_noisy or not _covers_all_groups(held.pool):
             return
@@ -83,11 +88,12 @@ class Auto(Method):
         groups = without_cues(prompts, held.pool).attributes if by_attribute else held.pool.groups()
         own, own_error = _worst_group(held.predictions == held.pool.labels, groups)
         self.worst_groups["balanced"] = best = own
-        for name, rival, predictions in _rivals(prompts, balanced, held):
-            worst, error = _worst_group(predictions == held.pool.labels, groups)
+        for name, rival, scores in _rivals(prompts, balanced, held):
+            worst, error = _worst_group(scores.argmax(1) == held.pool.labels, groups)
             self.worst_groups[name] = worst
             if worst > best and worst > own + REQUIRED_LEAD * math.hypot(own_error, error):
                 self.choice, self.chosen, best = name, rival, worst
+                self._held_out = replace(held.scored, scores=scores)
         if isinstance(self.chosen, Dat):  # so far it was fitted on folds only
             self.chosen.fit(prompts, with_attributes(prompts, pool.labelled()))
 
@@ -108,14 +114,14 @@ def _rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Can
         "group_prompts": GroupPrompts().fit(prompts, held.pool),
     }
     for name, method in unsupervised.items():
-        yield name, method, method.score(Queries(held.pool.embeddings)).argmax(1)
+        yield name, method, method.score(Queries(held.pool.embeddings))
     if len(held.pool.labels.unique()) == len(prompts.task.classes):
         yield from _dat_rivals(prompts, balanced, held)
 
 
 def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Candidate]:
     """One for each lambda, unfitted; none if some fold leaves too little to fit on."""
-    predictions = torch.empty(len(LAMBDAS), len(held.pool), dtype=torch.int64)
+    scores = torch.empty(len(LAMBDAS), *held.scored.scores.shape)
     for fold in held.folds.unique():
         inside = held.folds == fold
         rest = without_cues(prompts, held.pool[~inside])  # DAT has no prompts for a found cue
@@ -125,10 +131,9 @@ def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator
             return
         dat = Dat(herdings=TRIAL_HERDINGS).fit_groups(prompts, rest, members)
         for index, lambda_ in enumerate(LAMBDAS):
-            scores = dat.variant(lambda_=lambda_).score(Queries(embeddings))
-            predictions[index, inside] = scores.argmax(1)
-    for lambda_, predicted in zip(LAMBDAS, predictions, strict=True):
-        yield f"dat with lambda {lambda_:g}", Dat(lambda_=lambda_, pool=balanced.pool), predicted
+            scores[index, inside] = dat.variant(lambda_=lambda_).score(Queries(embeddings)).float()
+    for lambda_, own in zip(LAMBDAS, scores, strict=True):
+        yield f"dat with lambda {lambda_:g}", Dat(lambda_=lambda_, pool=balanced.pool), own
 
 
 def _worst_group(correct: Tensor, groups: Tensor) -> tuple[float, float]:

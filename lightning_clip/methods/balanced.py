@@ -16,7 +16,9 @@ from torch import Tensor
 from lightning_clip.config.task import Task
 from lightning_clip.methods.base import (
     UNKNOWN,
+    HeldOutScores,
     Method,
+    Mix,
     Pool,
     Prompts,
     Queries,
@@ -25,12 +27,13 @@ from lightning_clip.methods.base import (
 )
 from lightning_clip.methods.label_free import LabelFree
 from lightning_clip.methods.parts.attributes import with_attributes, with_cues
+from lightning_clip.methods.parts.calibration import even_by_class
 from lightning_clip.methods.parts.cues import MIN_ROWS
 from lightning_clip.methods.parts.discriminant import FLAWLESS, GroupDiscriminant, joined
 from lightning_clip.methods.parts.picked import fair_weights
 from lightning_clip.methods.parts.rows import (
     by_blocks,
-    generator,
+    fingerprints,
     group_names,
     means,
     rows_by_group,
@@ -48,8 +51,12 @@ class HeldOut(NamedTuple):
 
     pool: Pool  # with completed attributes, and any cues found
     folds: Tensor
-    predictions: Tensor
+    scored: HeldOutScores
     is_noisy: bool  # whether a share of the labels proved to be wrong
+
+    @property
+    def predictions(self) -> Tensor:
+        return self.scored.scores.argmax(1)
 
 
 @dataclass
@@ -101,8 +108,14 @@ class Balanced(Method):
         self.weight, self.bias = rule.weight, rule.bias
         self._doubts = torch.zeros(size).index_copy(0, kept[in_pool], 1 - model.trust.sqrt())
         rows = model.held_rows
-        predictions = self.seen[rule.logits.argmax(1)][: len(rows)]
-        held = HeldOut(labelled[rows], model.folds[rows], predictions, bool(model.trust.min() < 1))
+        held_pool, counts = labelled[rows], (model.trust * model.fair)[rows]
+        self._held_out = HeldOutScores(
+            self._combined(rule.logits[: len(rows)], prior(in_pool[rows]).log_softmax(1)),
+            held_pool.labels,
+            even_by_class(held_pool.labels, model.groups[rows], counts),
+            _mix(pool.attributes[has_label], labelled.attributes),
+        )
+        held = HeldOut(held_pool, model.folds[rows], self._held_out, bool(model.trust.min() < 1))
         is_named = model.width > 1 and len(prompts.task.attributes) > 1
         if model.may_hide_cue and not is_named and len(rows) >= MIN_ROWS:
             self._warn_of_hidden_cue(held, prompts)
@@ -115,6 +128,9 @@ class Balanced(Method):
 
     def doubts(self) -> Tensor | None:
         return getattr(self, "_doubts", None)  # a saved classifier does not keep them
+
+    def held_out_scores(self, prompts: Prompts, pool: Pool) -> HeldOutScores:
+        return self._held_out
 
     def _name_unseen_groups(self, task: Task, labelled: Pool, is_suspect: bool) -> None:
         if len(task.attributes) < 2:  # a lone name makes no groups
@@ -150,19 +166,24 @@ class Balanced(Method):
     def _log_probabilities(self, embeddings: Tensor) -> Tensor:
         prior = self.prior.score(Queries(embeddings)).log_softmax(1)
         logits = joined(embeddings, prior[:, self.seen]) @ self.weight + self.bias
+        return self._combined(logits, prior)
+
+    def _combined(self, logits: Tensor, prior: Tensor) -> Tensor:
+        """The rule's logits [N, K] and the prior's log probabilities [N, C] -> [N, C]"""
         among_seen = logits.log_softmax(1) + prior[:, self.seen].logsumexp(1, keepdim=True)
         return prior.index_copy(1, self.seen, among_seen)
 
 
+def _mix(given: Tensor, completed: Tensor) -> Mix:
+    """By the labelled rows' attributes [N]."""
+    if len(completed.unique()) < 2:
+        return "classes"
+    return "groups" if torch.equal(given, completed) else "guessed groups"
+
+
 def _distinct_rows(pool: Pool) -> Tensor:
     """One of each set of equal rows. A copy in another fold would not be held out at all."""
-    factors = torch.randint(2**20, (pool.embeddings.shape[1],), generator=generator(0)) * 2 + 1
-
-    def fingerprints(rows: Tensor) -> Tensor:  # in integers, where the order of a sum cannot matter
-        return (rows.contiguous().view(torch.int32) * factors).sum(1)
-
-    keys = by_blocks(fingerprints, pool.embeddings, width=2 * len(factors))
-    table = torch.stack([keys, pool.labels, pool.attributes], 1)
+    table = torch.stack([fingerprints(pool.embeddings), pool.labels, pool.attributes], 1)
     firsts = np.unique(table.numpy(), axis=0, return_index=True)[1]
     return torch.from_numpy(np.sort(firsts))
 

@@ -23,6 +23,9 @@ UNKNOWN = -1
 
 Input = Literal["class", "attribute", "test attribute", "captions", "test captions"]
 
+Mix = Literal["groups", "guessed groups", "classes", "pool"]
+"""Which are equally common: groups, groups whose attribute was guessed, classes, or pool images."""
+
 # Types for settings, which are checked against their annotations.
 Splits = Annotated[tuple[Split, ...], Field(min_length=1)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -123,6 +126,16 @@ class Queries:
     captions: Tensor | None = None  # [N, P, D], only with "test captions"
 
 
+@dataclass(frozen=True)
+class HeldOutScores:
+    """Labelled images, each scored by a fit that saw nothing of its unit."""
+
+    scores: Tensor  # [N, C], on the scale of the whole fit's
+    labels: Tensor  # [N]
+    weights: Tensor  # [N], which make the images stand for `mix`
+    mix: Mix  # the one that the method is fitted for
+
+
 class Stored(Generic[T]):
     """An attribute that `fit` sets, and the name under which saved classifiers hold it.
 
@@ -214,6 +227,10 @@ class Method(ABC):
 
     def doubts(self) -> Tensor | None:
         """[pool rows]: the probability that each class label is wrong, if the fit estimated it."""
+        return None
+
+    def held_out_scores(self, prompts: Prompts, pool: Pool) -> HeldOutScores | None:
+        """What probabilities are fitted on, right after `fit` on this pool. Built-in ones only."""
         return None
 
     def settings(self) -> dict[str, Any]:

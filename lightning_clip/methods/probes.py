@@ -1,6 +1,6 @@
 """Logistic regressions on standardised embeddings: the linear probe and DFR."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 import numpy as np
@@ -13,7 +13,10 @@ from torch.nn.functional import pad
 
 from lightning_clip.config.task import Task
 from lightning_clip.methods.base import (
+    UNKNOWN,
+    HeldOutScores,
     Method,
+    Mix,
     Pool,
     Positive,
     Prompts,
@@ -21,13 +24,17 @@ from lightning_clip.methods.base import (
     Splits,
     Stored,
 )
+from lightning_clip.methods.parts.calibration import even_by_class
 from lightning_clip.methods.parts.rows import (
+    HELD_OUT,
     SAMPLE,
     blocks,
     by_blocks,
     even_rows,
+    random_rows,
     rows_by_group,
     stratified_folds,
+    units_with_copies,
 )
 from lightning_clip.methods.registry import method_name
 from lightning_clip.metrics.accuracy import accuracy_by_group
@@ -36,6 +43,8 @@ from lightning_clip.utils.errors import UserError
 NEVER = -1e4  # the logit of a class that has no labelled image
 MAX_STEPS = 1000
 MAX_LOGITS = 2**24  # images times classes, of which scikit-learn holds several copies
+FOLDS = 3
+TRIAL_DRAWS = 5  # enough to tell how sure DFR may be
 
 
 class Probe(Method):
@@ -49,6 +58,52 @@ class Probe(Method):
             return self.standardised(embeddings) @ self.weight.T + self.bias
 
         return by_blocks(logits, queries.embeddings, width=max(self.weight.shape))
+
+    def held_out_scores(self, prompts: Prompts, pool: Pool) -> HeldOutScores | None:
+        """By fitting again without each fold. In a large pool, one fold says enough."""
+        pool, mix = pool.labelled(), self.mix(prompts.task)
+        judged = torch.ones(len(pool), dtype=torch.bool)
+        if pool.is_picked is not None:
+            judged &= ~pool.is_picked
+        if mix == "groups":
+            judged &= pool.attributes != UNKNOWN
+        groups = pool.groups().where(judged, -1) + 1 if mix == "groups" else pool.labels
+        folds = stratified_folds(groups, units_with_copies(pool), FOLDS, pool.seed)
+        if judged.sum() > FOLDS * HELD_OUT:
+            judged &= folds == 0
+        if not len(eligible := judged.nonzero().flatten()):
+            return None
+        rows = eligible[even_rows(groups[eligible], HELD_OUT, pool.seed)]
+        labels, scores = pool.labels[rows], torch.empty(len(rows), len(self.bias))
+        is_learnt = torch.zeros(len(rows), dtype=torch.bool)
+        for fold in folds[rows].unique():
+            inside, rest = folds[rows] == fold, pool[folds != fold]
+            try:
+                trial = self.trial().fit(prompts, rest)
+            except UserError:  # too little is left
+                return None
+            scores[inside] = trial.score(Queries(pool.embeddings[rows[inside]]))
+            # A penalty weighs more against fewer images, and so shrinks the trial's logits.
+            common = rest.embeddings[random_rows(len(rest), HELD_OUT, pool.seed)]
+            scores[inside] *= self._size(common, trial) / trial._size(common, trial)
+            is_learnt[inside] = trial.bias[labels[inside]] != NEVER
+        weights = even_by_class(labels, groups[rows], torch.ones(len(rows)))
+        if mix == "pool":
+            weights *= pool.labels.bincount()[labels]
+        return HeldOutScores(scores[is_learnt], labels[is_learnt], weights[is_learnt], mix)
+
+    def mix(self, task: Task) -> Mix:
+        """The one that `fit` weighs the images for."""
+        return "pool"
+
+    def trial(self) -> Self:
+        """An unfitted twin, with any setting that this one chose."""
+        return replace(self)  # type: ignore[type-var]
+
+    def _size(self, embeddings: Tensor, other: "Probe") -> Tensor:
+        """How far apart an image's logits lie, among the classes that the `other` has learnt."""
+        logits = self.score(Queries(embeddings))[:, other.bias != NEVER]
+        return logits.var(1).mean().sqrt().clamp_min(1e-6)
 
     def classes_to_learn(self, labels: Tensor) -> Tensor:
         """[K], the classes that have an image."""
@@ -154,12 +209,18 @@ class Dfr(Probe):
         self.adopt(torch.stack(draws).mean(0), seen, len(prompts.task.classes))
         return self
 
+    def mix(self, task: Task) -> Mix:
+        return "groups" if task.attributes else "classes"
+
+    def trial(self) -> Self:
+        return replace(self, cs=(self.chosen_c,), draws=min(self.draws, TRIAL_DRAWS))
+
     def _choose_c(self, pool: Pool, rows: Tensor, groups: Tensor) -> float:
         """Fit on one half, and take the best worst group on the other."""
         first = stratified_folds(groups, pool.units[rows], 2, pool.seed) == 0
         fitted, held = rows[first], rows[~first]
         seen = pool.labels[fitted].unique()
-        if len(seen) < 2 or not len(held):
+        if len(self.cs) < 2 or len(seen) < 2 or not len(held):
             return self.cs[0]
 
         def worst_group(c: float) -> float:

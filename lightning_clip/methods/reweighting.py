@@ -1,6 +1,6 @@
 """Logistic regressions that weigh images by class, by group, or by the errors of a first fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 import torch
@@ -8,16 +8,18 @@ from pydantic import Field
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from lightning_clip.methods.base import UNKNOWN, Pool, Positive, Prompts, Splits, Stored
+from lightning_clip.config.task import Task
+from lightning_clip.methods.base import UNKNOWN, Mix, Pool, Positive, Prompts, Splits, Stored
 from lightning_clip.methods.parts.rows import even_rows, stratified_folds
-from lightning_clip.methods.probes import MAX_LOGITS, MAX_STEPS, Probe, coefficients_of
+from lightning_clip.methods.probes import FOLDS, MAX_LOGITS, MAX_STEPS, Probe, coefficients_of
 from lightning_clip.methods.registry import method_name
 from lightning_clip.utils.errors import UserError
 
-FOLDS = 3
-
 
 class WeightedProbe(Probe):
+    def mix(self, task: Task) -> Mix:
+        return "classes"
+
     def prepared(self, pool: Pool, groups: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to fit on, and their features. A huge pool is thinned in its big `groups`."""
         limit = MAX_LOGITS // len(self.classes_to_learn(pool.labels))
@@ -54,10 +56,13 @@ class ClassWeightedProbe(WeightedProbe):
                     correct[held] = _is_right(model, features[held], labels[held]).float()
             return float(correct @ _alike(groups))
 
-        self.chosen_c = max(self.cs, key=held_out_accuracy)
+        self.chosen_c = max(self.cs, key=held_out_accuracy) if len(self.cs) > 1 else self.cs[0]
         model = _regression(features, labels, _alike(groups), self.chosen_c)
         self.adopt(coefficients_of(model), labels.unique(), len(prompts.task.classes))
         return self
+
+    def trial(self) -> Self:
+        return replace(self, cs=(self.chosen_c,))
 
     def grouped(self, prompts: Prompts, pool: Pool) -> tuple[Pool, Tensor]:
         """The labelled rows that are in a group, and their groups [N]."""
@@ -69,6 +74,9 @@ class GroupWeightedProbe(ClassWeightedProbe):
     """All groups weigh alike, and cross-validation chooses the penalty."""
 
     uses = frozenset({"class", "attribute"})
+
+    def mix(self, task: Task) -> Mix:
+        return "groups" if task.attributes else "classes"
 
     def grouped(self, prompts: Prompts, pool: Pool) -> tuple[Pool, Tensor]:
         if not prompts.task.attributes:

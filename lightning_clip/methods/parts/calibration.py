@@ -54,6 +54,12 @@ def even_weights(groups: Tensor, weights: Tensor) -> Tensor:
     return weights / (groups.bincount(weights)[groups] + HALF_WEIGHT_SIZE)
 
 
+def even_by_class(labels: Tensor, groups: Tensor, weights: Tensor) -> Tensor:
+    """`even_weights` [N] with the same sum in every class, even one that lacks a group."""
+    even = even_weights(groups, weights)
+    return even / labels.bincount(even)[labels].clamp_min(1e-9)
+
+
 def blend(
     logits: Sequence[Tensor],
     labels: Tensor,

@@ -23,9 +23,14 @@ from lightning_clip.methods.parts.calibration import (
 )
 from lightning_clip.methods.parts.cues import overlap
 from lightning_clip.methods.parts.effects import Moments, linear_discriminant
-from lightning_clip.methods.parts.rows import FOLDS, block_rows, even_rows, stratified_folds
+from lightning_clip.methods.parts.rows import (
+    FOLDS,
+    HELD_OUT,
+    block_rows,
+    even_rows,
+    stratified_folds,
+)
 
-HELD_OUT = 8_000  # rows that the choices are made on
 SHRINKAGES = (0.3, 3, 15)
 TIE_RIDGE = 0.03  # decides whether class or attribute gets the credit where they always go together
 LEAN_RIDGE = 0.2  # keeps a stray image or two from setting the attribute's lean

@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from lightning_clip.config.task import Task
-from lightning_clip.methods.base import UNKNOWN
+from lightning_clip.data.splits import join_units
+from lightning_clip.methods.base import UNKNOWN, Pool
 
 BLOCK = 2**22  # values in one intermediate tensor
 FOLDS = 5
+HELD_OUT = 8_000  # rows that choices and probabilities are based on
 SAMPLE = 20_000  # rows that a model of unlabelled images is learnt from
 
 
@@ -72,6 +75,22 @@ def even_rows(groups: Tensor, limit: int, seed: int) -> Tensor:
     starts = sizes.cumsum(0) - sizes
     place_in_group = torch.arange(len(groups)) - starts[groups[order]]
     return order[place_in_group.argsort(stable=True)[:limit]]
+
+
+def fingerprints(embeddings: Tensor) -> Tensor:
+    """[N], equal for equal rows. They are summed in integers, where the order cannot matter."""
+    factors = torch.randint(2**20, (embeddings.shape[1],), generator=generator(0)) * 2 + 1
+
+    def summed(rows: Tensor) -> Tensor:
+        return (rows.contiguous().view(torch.int32) * factors).sum(1)
+
+    return by_blocks(summed, embeddings, width=2 * len(factors))
+
+
+def units_with_copies(pool: Pool) -> Tensor:
+    """[N]: the pool's units, with those that share an embedding made one."""
+    pictures = pd.Series(fingerprints(pool.embeddings).numpy())
+    return torch.tensor(join_units(pool.units.numpy(), pictures))
 
 
 def stratified_folds(groups: Tensor, units: Tensor, count: int, seed: int) -> Tensor:

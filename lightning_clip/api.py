@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,7 +26,9 @@ from lightning_clip.methods.running import fit_method
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.classify import classify_images, encode_images
-from lightning_clip.serving.decisions import decide
+from lightning_clip.serving.decisions import as_asked, decide
+from lightning_clip.serving.fitting import deciding, with_decisions
+from lightning_clip.serving.set_aside import with_set_aside
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest
 
@@ -82,25 +85,37 @@ def fit(
     unfitted = make_method(method, settings.settings.get(method, {}))
     if "captions" in unfitted.uses:
         raise UserError(f"{method} captions images, so it cannot fit on embeddings. Use predict.")
+    is_deciding = bool(deciding(settings.decisions, {method: unfitted}, settings.decisions.methods))
     backbone = load_backbone(settings.model, settings.cache_dir)
     width = width_of(backbone, settings.cache_dir)
     rows = as_rows(embeddings, width)
     columns = {"label": labels, "attribute": attributes, "split": splits, "unit": units}
     dataset = dataset_of(len(rows), columns, without_audit_bins(settings))
     unfitted.check(dataset.task)
+    settings.decisions.check_classes(dataset.task.classes)
     prompts = Prompts(dataset.task, TextEmbedder(backbone, settings.cache_dir, task=dataset.task))
     left_out = torch.empty(len(rows), 0)  # so that the pool's are the only copy of the embeddings
     data = Encoded(dataset.table, left_out, prompts, dataset.train_counts, seed=settings.seed)
-    pooled = chosen_rows(rows, data.rows(unfitted.pool))
+    aside, batches = None, (batch for _, batch in unit_batches(rows))
+    if is_deciding:
+        data, aside = with_set_aside(data, settings, unfitted.pool, batches)
+    pooled = chosen_rows(rows, data.pool_rows(unfitted))
     fitted = fit_method(unfitted, prompts, replace(data.pool(unfitted), embeddings=pooled))
     resolved = settings.model_copy(update={"task": dataset.task})
-    return Classifier(fitted, resolved, backbone.identity, width)
+    del pooled  # a plug-in may have changed it
+    classifier = Classifier(fitted, resolved, backbone.identity, width)
+    return with_decisions(classifier, data, aside, is_deciding, partial(chosen_rows, rows))
 
 
 @as_guest()
-def classify_embeddings(classifier: Classifier | str | Path, embeddings: ArrayLike) -> pd.DataFrame:
+def classify_embeddings(
+    classifier: Classifier | str | Path,
+    embeddings: ArrayLike,
+    decisions: dict[str, Any] | None = None,
+) -> pd.DataFrame:
     """`prediction` and scores for each row of embeddings [N, D] from the classifier's model."""
-    classifier = _loaded(classifier)
+    options = load_config(None, {"decisions": decisions})
+    classifier = as_asked(_loaded(classifier), options.decisions)
     classifier.check_embeddings_suffice()
     rows = as_rows(embeddings, classifier.width)
     return decide(classifier, (Queries(batch) for _, batch in unit_batches(rows)))

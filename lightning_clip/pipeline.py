@@ -4,7 +4,7 @@ folder, table or official dataset -> shards -> frozen CLIP and BLIP, on every de
 cache and prompts -> method.fit(train, val) -> method.score(test) -> accuracies -> files and W&B
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,7 +34,10 @@ from lightning_clip.report.folder import check_output, saving
 from lightning_clip.report.labelling import write_tables
 from lightning_clip.report.results import log_run, run_files, write_config, write_results
 from lightning_clip.serving.classifier import Classifier
+from lightning_clip.serving.fitting import deciding, with_decisions
 from lightning_clip.serving.module import score
+from lightning_clip.serving.set_aside import SetAside, aside_splits, with_set_aside
+from lightning_clip.serving.trying import add_figures
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 
@@ -70,15 +73,25 @@ def predict(
     tables to fill in are written.
     """
     lineup = _checked_lineup(config)
-    data = encode(config, lineup.named, [config.data.evaluate], lineup.pools(), backbone)
+    pools, splits = lineup.pools(), [config.data.evaluate]
+    data = encode(
+        config,
+        lineup.named,
+        splits,
+        pools | aside_splits(config),
+        backbone,
+        lambda dataset: SetAside.draw(dataset.table, dataset.task, config, pools),
+    )
     if data is None:
         return None
 
+    data, aside = with_set_aside(data, config, pools, [data.embeddings])
     fitted, scores = fit_and_score(lineup, data, config)
     scores |= data.column_scores(config.data.evaluate)
     run = Run(_resolved(config, data, lineup.methods), data, fitted, scores)
-    classifiers = _savable_classifiers(lineup, run)
+    classifiers = _savable_classifiers(lineup, run, aside)
     found, metrics = with_groups(run, evaluate(run))
+    add_figures(metrics, run, classifiers, aside, found)
     if lineup.failures:
         metrics["failures"] = {name: str(error) for name, error in lineup.failures.items()}
     metrics["gate"] = judge(config.gate, metrics)
@@ -100,10 +113,15 @@ def encode(
     splits: Sequence[str],
     more_pools: Iterable[str] = (),
     backbone: Backbone | None = None,
+    check_rows: Callable[[Dataset], object] = lambda _: None,
 ) -> Encoded | None:
-    """Encode the scored `splits` and the pools, on every device. Ranks other than 0 get None."""
+    """Encode the scored `splits` and the pools, on every device. Ranks other than 0 get None.
+
+    `check_rows` may refuse the data once its splits are known, before any image is encoded.
+    """
     listed, backbone = _checked_inputs(config, methods, backbone, describes=backbone is None)
     dataset = in_shards(listed, config, methods, [*splits, *more_pools])
+    check_rows(dataset)
     if path := config.data.embeddings:
         return read_dataset(config, dataset, backbone, path)
     return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))
@@ -118,6 +136,7 @@ def _checked_lineup(config: Config) -> Lineup:
     lineup = Lineup(config)
     own_words(config.diagnose)  # for found groups' names; a bad file is refused here
     check_gate(config, [*lineup.methods, *lineup.added])
+    deciding(config.decisions, lineup.methods)
     check_output(config, run_files(lineup.methods))
     tracking.check(config)
     return lineup
@@ -130,6 +149,7 @@ def _checked_inputs(
     check_methods(config)
     listed = list_images(config, methods)
     check_audit(config, listed.table, listed.task.bins | listed.audit_bins)
+    config.decisions.check_classes(listed.task.classes)
     if describes:
         describe(listed, config)
     backbone = backbone or load_backbone(config.model, config.cache_dir)
@@ -169,12 +189,14 @@ def with_groups(run: Run, metrics: dict[str, Any]) -> tuple[Found | None, dict[s
         return None, with_found(metrics, run, None)
 
 
-def _savable_classifiers(lineup: Lineup, run: Run) -> dict[str, Classifier]:
+def _savable_classifiers(lineup: Lineup, run: Run, aside: SetAside | None) -> dict[str, Classifier]:
     classifiers = {}
+    deciders = deciding(run.config.decisions, lineup.methods, lineup.added)
     for name in run.methods:
-        with lineup.attempt(name):
+        with lineup.attempt(name, is_scored=True):
             classifier = Classifier.of(run, name)
             classifier.check_saving()
+            classifier = with_decisions(classifier, run.data, aside, name in deciders)
             classifiers[name] = classifier
     return classifiers
 

@@ -42,13 +42,21 @@ COMMANDS = {
     "predict": Command(
         "cli.commands:run_predict",
         "score methods by group, and save the results",
-        (*FITTING, "report", "gate", "diagnose.words", "diagnose.words_file"),
+        (*FITTING, "report", "decisions", "gate", "diagnose.words", "diagnose.words_file"),
         needs_data=True,
     ),
     "classify": Command(
         "serving.classify:run",
         "apply a saved classifier to new images",
-        ("model", "blip.model", "cache_dir", "trainer", "data.file_column", *LOADING),
+        (
+            "model",
+            "blip.model",
+            "cache_dir",
+            "trainer",
+            "data.file_column",
+            *LOADING,
+            "decisions.class_shares",
+        ),
         {
             "--classifier": _path("a folder under a run's classifiers/", required=True),
             "--images": {
@@ -222,6 +230,8 @@ def _keys(option: str) -> list[str]:
     keys = option.split(".")
     if keys[0] == "settings" and len(keys) > 3:
         return ["settings", ".".join(keys[1:-1]), keys[-1]]
+    if keys[0] == "decisions" and len(keys) > 3:  # and so may a class
+        return [*keys[:2], ".".join(keys[2:])]
     return keys
 
 

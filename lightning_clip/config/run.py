@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from lightning_clip.config.decisions import DecisionsConfig
 from lightning_clip.config.gate import GateConfig
 from lightning_clip.config.section import LocalPath, Location, ModelName, Section, Split
 from lightning_clip.config.studies import CoverageConfig, DiagnoseConfig, SweepConfig
@@ -211,6 +212,7 @@ class Config(Section):
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     blip: BlipConfig = Field(default_factory=BlipConfig)
     report: ReportConfig = Field(default_factory=ReportConfig)
+    decisions: DecisionsConfig = Field(default_factory=DecisionsConfig)
     gate: GateConfig = Field(default_factory=GateConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
     diagnose: DiagnoseConfig = Field(default_factory=DiagnoseConfig)

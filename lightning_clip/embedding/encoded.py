@@ -47,6 +47,7 @@ class Encoded:
     backbone: dict[str, object] = field(default_factory=dict)  # its `identity`
     precision: Precision = "32-true"  # of the image encoder
     audit_bins: dict[str, list[float]] = field(default_factory=dict)
+    withheld: Tensor | None = None  # rows that are in no pool, since they choose a threshold
 
     @property
     def task(self) -> Task:
@@ -85,7 +86,11 @@ class Encoded:
 
     def pool(self, method: Method) -> Pool:
         """The method's splits, without the labels that it did not declare."""
-        return self.pool_of(method, self.rows(method.pool))
+        return self.pool_of(method, self.pool_rows(method))
+
+    def pool_rows(self, method: Method) -> Tensor:
+        rows = self.rows(method.pool)
+        return rows if self.withheld is None else rows[~torch.isin(rows, self.withheld)]
 
     def pool_of(self, method: Method, rows: Tensor) -> Pool:
         withheld = torch.full_like(rows, UNKNOWN)

@@ -56,7 +56,7 @@ def to_check(run: Run) -> Suspects | None:
     for method in run.methods.values():
         if not limit or (doubts := method.doubts()) is None:
             continue
-        rows = data.rows(method.pool)
+        rows = data.pool_rows(method)
         is_answered = torch.tensor(flagged(data.table, ANSWERED))[rows]
         doubts, order = doubts.masked_fill(is_answered, 0).sort(descending=True, stable=True)
         if total := int((doubts >= MIN_DOUBT).sum()):

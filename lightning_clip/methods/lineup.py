@@ -42,12 +42,12 @@ class Lineup:
         return fit_method(method, prompts, pool)
 
     @contextmanager
-    def attempt(self, name: str) -> Iterator[None]:
+    def attempt(self, name: str, is_scored: bool = False) -> Iterator[None]:
         """Note what stops this method, so that the run goes on with the others."""
         try:
             yield
         except UserError as error:
-            if name in self.added and not isinstance(error, MethodError):
+            if name in self.added and not (is_scored or isinstance(error, MethodError)):
                 reason = str(error).removeprefix(f"{name} ").partition(". ")[0]
                 self.left_out[reason].append(name)
                 del self.methods[name]

@@ -68,7 +68,8 @@ class Probe(Method):
         if mix == "groups":
             judged &= pool.attributes != UNKNOWN
         groups = pool.groups().where(judged, -1) + 1 if mix == "groups" else pool.labels
-        folds = stratified_folds(groups, units_with_copies(pool), FOLDS, pool.seed)
+        units = torch.tensor(units_with_copies(pool.units.numpy(), [pool.embeddings]))
+        folds = stratified_folds(groups, units, FOLDS, pool.seed)
         if judged.sum() > FOLDS * HELD_OUT:
             judged &= folds == 0
         if not len(eligible := judged.nonzero().flatten()):

@@ -10,8 +10,8 @@ from lightning_clip.data.locations import last_part
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.finding.found import Found
 from lightning_clip.metrics.schema import Json
+from lightning_clip.report import decisions, gallery, gaps, gate, wording
 from lightning_clip.report import found as found_groups
-from lightning_clip.report import gallery, gaps, gate, wording
 from lightning_clip.report.gallery import Examples
 from lightning_clip.report.headline import Headline
 from lightning_clip.report.templating import stylesheet, template
@@ -38,6 +38,7 @@ def render(run: Run, metrics: Json, images: bool, found: Found | None = None) ->
         here=PurePath(),
         found=found_groups.section(metrics, order, run.data, pictured) if is_scored else "",
         gaps=gaps.section(metrics) if is_scored else None,
+        decisions=decisions,
         gate=gate.verdict(metrics),
         gallery=gallery_of(run, metrics, found) if images else None,
         confusions=_confusions,

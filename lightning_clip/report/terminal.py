@@ -8,6 +8,7 @@ from pathlib import Path
 from lightning_clip.embedding.encoded import Run
 from lightning_clip.metrics.schema import Json
 from lightning_clip.report import gaps, wording
+from lightning_clip.report.decisions import print_decisions
 from lightning_clip.report.formatting import Screen, counted, percent, points, signed_span, span
 from lightning_clip.report.found import is_named
 from lightning_clip.report.headline import Headline
@@ -28,6 +29,7 @@ def print_results(run: Run, metrics: Json) -> None:
         _found(screen, metrics)
         _audit(screen, metrics)
         _prompts(screen, metrics)
+        print_decisions(screen, metrics)
         screen.say()
         _answers(screen, headline)
     else:

@@ -20,7 +20,7 @@ from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.methods.base import UNKNOWN, Queries
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
-from lightning_clip.serving.decisions import decide
+from lightning_clip.serving.decisions import as_asked, decide, statements
 from lightning_clip.utils.digests import digest, source_lock
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import check_writable, would_be_lost
@@ -35,6 +35,7 @@ def classify_images(
 ) -> pd.DataFrame | None:
     """One row per image. Ranks other than 0 get None."""
     classifier.check_images_suffice()
+    classifier = as_asked(classifier, options.decisions)
     config = classifier.config_with(options)
     data = encode_images(config, images, classifier)
     if data is None:
@@ -75,7 +76,8 @@ def run(config: Config, classifier: Path, images: list[str], output: Path) -> No
         )
     check_writable(output.parent, "--output")
     _check_replaceable(output)
-    table = classify_images(Classifier.load(classifier), images, config)
+    loaded = as_asked(Classifier.load(classifier), config.decisions)
+    table = classify_images(loaded, images, config)
     if table is None:
         return
     table.attrs = {"format_version": CLASSIFIED_VERSION, "checksum": _checksum(table)}
@@ -83,6 +85,10 @@ def run(config: Config, classifier: Path, images: list[str], output: Path) -> No
     save_parquet(output, table, CLASSIFIED_VERSION)
     for name, count in table["prediction"].value_counts().items():
         print(f"{count:>9,}  {name}")
+    if "abstained" in table:
+        print(f"{table['abstained'].sum():>9,}  without an answer, since the classifier abstains")
+    for statement in statements(loaded):
+        print(statement)
     print(f"Predictions: {output}")
 
 

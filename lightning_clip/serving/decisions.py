@@ -3,29 +3,112 @@
 import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 
-import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
+from lightning_clip.config.decisions import DecisionsConfig
 from lightning_clip.methods.base import Queries
-from lightning_clip.methods.registry import is_built_in
+from lightning_clip.methods.parts.rows import by_blocks
+from lightning_clip.methods.registry import is_built_in, method_name
 from lightning_clip.methods.running import score_method
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import joined_rows
+from lightning_clip.serving.operating_points import ABSTAINS, Abstention, OperatingPoint, Recall
+from lightning_clip.serving.probabilities import MIN_IMAGES, Probabilities
+from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import inferring
+
+NO_PROBABILITIES = (
+    "has no probabilities for decisions.class_shares to change. Fit balanced, auto or a probe "
+    f"on at least {MIN_IMAGES} labelled images."
+)
 
 _one_plug_in = threading.RLock()  # it may keep state, and seeding it is process-wide
 
 
 def decide(classifier: Classifier, batches: Iterable[Queries]) -> pd.DataFrame:
-    """`prediction`, and `score:CLASS` for each class. The batches lie on the method's device."""
+    """`prediction`, `abstained` if it may, any `probability:CLASS`, and `score:CLASS`.
+
+    The batches lie on the method's device.
+    """
     classes = classifier.classes
     parts = [_scores(classifier, batch) for batch in batches]
-    scores = joined_rows(parts).numpy() if parts else np.empty((0, len(classes)), np.float32)
-    table = pd.DataFrame(scores, columns=[f"score:{name}" for name in classes], copy=False)
-    table.insert(0, "prediction", pd.array(classes, dtype="str")[scores.argmax(1)])
-    return table
+    scores = (
+        joined_rows(parts)
+        if parts
+        else torch.empty(0, len(classes), dtype=torch.float32, device="cpu")
+    )
+    chosen = by_blocks(partial(choices, classifier), scores, width=len(classes)).numpy()
+    columns = {"prediction": pd.array(classes, dtype="str").take(chosen, allow_fill=True)}
+    if classifier.part(Abstention):
+        columns["abstained"] = chosen == ABSTAINS
+    tables = [pd.DataFrame(columns)]
+    if probabilities := classifier.part(Probabilities):
+        values = by_blocks(probabilities, scores, width=len(classes))
+        tables.append(_by_class("probability", classes, values))
+    return pd.concat([*tables, _by_class("score", classes, scores)], axis=1)
+
+
+def choices(classifier: Classifier, scores: Tensor) -> Tensor:
+    """[N, C] -> [N]: a class, or ABSTAINS. Class shares never move an operating point."""
+    if point := operating_point(classifier):
+        return point(scores)
+    probabilities = classifier.part(Probabilities)
+    return (
+        probabilities(scores) if probabilities and probabilities.given_shares else scores
+    ).argmax(1)
+
+
+def choosing_statement(classifier: Classifier) -> str | None:
+    """How `choices` departs from the highest score, if it does."""
+    if point := operating_point(classifier):
+        return point.statement(classifier.classes)
+    if (probabilities := classifier.part(Probabilities)) and probabilities.given_shares:
+        return "It answers the class that is most probable at the given class shares."
+    return None
+
+
+def statements(classifier: Classifier) -> list[str]:
+    """What its predictions promise, and where its probabilities hold."""
+    probabilities = classifier.part(Probabilities)
+    said = [choosing_statement(classifier), probabilities.statement() if probabilities else None]
+    return [sentence for sentence in said if sentence]
+
+
+def operating_point(classifier: Classifier) -> OperatingPoint | None:
+    return classifier.part(Recall) or classifier.part(Abstention)
+
+
+def as_asked(classifier: Classifier, options: DecisionsConfig) -> Classifier:
+    """For new images. The `options` may be those that it was fitted with, or other class shares."""
+    options.check_classes(classifier.classes)
+    recall, abstention = classifier.part(Recall), classifier.part(Abstention)
+    fitted = (
+        {classifier.classes[recall.label]: recall.target} if recall else {},
+        abstention.target if abstention else None,
+    )
+    if options.has_point and (options.recall, options.max_error) != fitted:
+        raise UserError(
+            f"decisions.{'recall' if options.recall else 'max_error'} is not what the classifier "
+            "was fitted with. An operating point is chosen on labelled images, so fit it again."
+        )
+    return with_class_shares(classifier, options)
+
+
+def with_class_shares(classifier: Classifier, options: DecisionsConfig) -> Classifier:
+    if not options.class_shares:
+        return classifier
+    if not (probabilities := classifier.part(Probabilities)):
+        raise UserError(f"{method_name(classifier.method)} {NO_PROBABILITIES}")
+    shares = [options.class_shares[name] for name in classifier.classes]
+    return classifier.with_parts(probabilities.with_shares(shares))
+
+
+def _by_class(kind: str, classes: list[str], values: Tensor) -> pd.DataFrame:
+    return pd.DataFrame(values.numpy(), columns=[f"{kind}:{name}" for name in classes], copy=False)
 
 
 def _scores(classifier: Classifier, batch: Queries) -> Tensor:

@@ -14,7 +14,11 @@ from torch import Tensor
 
 from lightning_clip.methods.storage import Description, Tensors
 
-KINDS: dict[str, str] = {}
+KINDS: dict[str, str] = {
+    "probabilities": "probabilities:Probabilities",
+    "recall": "operating_points:Recall",
+    "abstention": "operating_points:Abstention",
+}
 """The name under which a part is saved, and its module:Class in this package.
 
 Saved classifiers hold these names and those of the fields, so neither may change.

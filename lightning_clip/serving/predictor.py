@@ -20,7 +20,7 @@ from lightning_clip.methods.base import Queries
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.serving.classifier import Classifier
-from lightning_clip.serving.decisions import decide
+from lightning_clip.serving.decisions import as_asked, decide
 from lightning_clip.serving.inputs import OneImage, each_image, pixels_of
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest, exact_convolutions, inferring
@@ -34,10 +34,11 @@ class Predictor:
 
     @as_guest()
     def __init__(self, classifier: Classifier, **options: Any) -> None:
-        """`options` are a config's `model` and `trainer`, and `data.batch_size`."""
+        """`options` are a config's `model`, `trainer`, `data.batch_size` and `decisions`."""
         classifier.check_embeddings_suffice()
         config = classifier.config_with(load_config(None, options))
         _refuse_unused(options)
+        classifier = as_asked(classifier, config.decisions)
         self.device, *others = hardware.devices(config.trainer)
         if others and config.trainer.devices != "auto":
             raise UserError("trainer.devices: a Predictor uses one device. Load one for each.")
@@ -88,9 +89,10 @@ class Predictor:
 
 
 def _refuse_unused(options: dict[str, Any]) -> None:
-    unused = [name for name in options if name not in ("model", "trainer", "data")]
+    unused = [name for name in options if name not in ("model", "trainer", "data", "decisions")]
     unused += [f"data.{name}" for name in dict(options.get("data") or {}) if name != "batch_size"]
     if unused:
         raise UserError(
-            f"A Predictor has no use for {unused[0]}. It takes model, trainer and data.batch_size."
+            f"A Predictor has no use for {unused[0]}. It takes model, trainer, data.batch_size "
+            "and decisions.class_shares."
         )

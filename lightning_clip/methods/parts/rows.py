@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from lightning_clip.config.task import Task
 from lightning_clip.data.splits import join_units
-from lightning_clip.methods.base import UNKNOWN, Pool
+from lightning_clip.methods.base import UNKNOWN
 
 BLOCK = 2**22  # values in one intermediate tensor
 FOLDS = 5
@@ -87,10 +88,9 @@ def fingerprints(embeddings: Tensor) -> Tensor:
     return by_blocks(summed, embeddings, width=2 * len(factors))
 
 
-def units_with_copies(pool: Pool) -> Tensor:
-    """[N]: the pool's units, with those that share an embedding made one."""
-    pictures = pd.Series(fingerprints(pool.embeddings).numpy())
-    return torch.tensor(join_units(pool.units.numpy(), pictures))
+def units_with_copies(units: np.ndarray, batches: Iterable[Tensor]) -> np.ndarray:
+    """The `units` [N], with those that share an embedding made one. `batches` hold all N."""
+    return join_units(units, pd.Series(torch.cat(list(map(fingerprints, batches))).numpy()))
 
 
 def stratified_folds(groups: Tensor, units: Tensor, count: int, seed: int) -> Tensor:

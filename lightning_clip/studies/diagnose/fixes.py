@@ -16,7 +16,7 @@ from lightning_clip.methods.base import UNKNOWN
 from lightning_clip.studies.diagnose.positions import principal_axes
 
 PLAIN, NAMED = "fix.yaml", "fix-named.yaml"
-SECTIONS_LEFT_OUT = {"methods", "gate", "output_dir", "sweep", "coverage"}
+SECTIONS_LEFT_OUT = {"methods", "decisions", "gate", "output_dir", "sweep", "coverage"}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,108 @@
+"""Probabilities and operating points, for people: in the terminal, and on the page."""
+
+from dataclasses import dataclass
+
+from lightning_clip.metrics.schema import Json
+from lightning_clip.report import wording
+from lightning_clip.report.formatting import Screen, percent, span
+from lightning_clip.utils.errors import some
+
+PAGE_ROWS, SCREEN_ROWS = 12, 6
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cell: Json  # a group's entry in a method's `decisions`
+    set_aside: int | None  # None where nothing is promised
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Decided:
+    """What one classifier's class shares or operating point achieve."""
+
+    method: str
+    statement: str
+    abstains: bool
+    rows: list[Row]
+    left_off: int
+
+    @property
+    def figure(self) -> str:
+        return "Right among answers" if self.abstains else "Recall"
+
+
+def decided(metrics: Json, limit: int = PAGE_ROWS) -> list[Decided]:
+    """Of many groups, it keeps the lowest, and first those that are under the promise."""
+    found = []
+    for name, result in metrics["methods"].items():
+        if not (figures := result.get("decisions")):
+            continue
+        promise = figures["promise"] or {}
+        by_class = figures["classes"] if promise.get("over") == "classes" else {}
+        cells = by_class | figures["groups"] | figures["found_groups"]
+        rows = [_row(group, cell, promise) for group, cell in cells.items()]
+        if len(rows) > limit:
+            rows.sort(key=lambda row: (row.set_aside is None, row.cell["accuracy"] or 0))
+        abstains = promise.get("kind") == "max_error"
+        found.append(Decided(name, figures["statement"], abstains, rows[:limit], len(rows[limit:])))
+    return found
+
+
+def _row(name: str, cell: Json, promise: Json) -> Row:
+    if (set_aside := promise.get("set_aside", {}).get(name)) is None or not cell["answered"]:
+        return Row(name, cell, set_aside, "")
+    least = promise["target"] if promise["kind"] == "recall" else 1 - promise["target"]
+    if round(cell["accuracy"] - least, 9) >= 0:
+        return Row(name, cell, set_aside, "kept")
+    return Row(name, cell, set_aside, "broken" if cell["interval"][1] < least else "within chance")
+
+
+def calibrated(metrics: Json) -> dict[str, Json]:
+    """The methods whose probabilities were measured, the best first."""
+    order = [*wording.challengers(metrics), wording.subject(metrics)]
+    figures = {name: metrics["methods"][name].get("calibration") for name in order}
+    return {name: found for name, found in figures.items() if found and "error" in found}
+
+
+def about_error(metrics: Json, figures: Json) -> str:
+    split, error = metrics["split"], percent(figures["error"])
+    is_stated = metrics["worst_over"] != "classes" or not figures["mix"].endswith("groups")
+    weighted = "to that mix" if is_stated else "by class alone, since their groups are not known"
+    text = (
+        f"With the {split} images weighted {weighted}, they are off by {error} points on average, "
+        f"where chance alone would give {percent(figures['noise_floor'])}. "
+        f"Unweighted, they are off by {percent(figures['error_as_scored'])}."
+    )
+    if scarce := figures["scarce_groups"]:
+        text += f" The pool has few or no images of {some(scarce, 3)}, so they may be too sure."
+    return text
+
+
+def least_calibrated(figures: Json) -> dict[str, Json]:
+    """All groups in their own order if they are few; if not, those that are furthest off."""
+    groups = list(figures["groups"].items())
+    if len(groups) > PAGE_ROWS:
+        groups.sort(key=lambda item: item[1]["noise_floor"] - item[1]["error"])
+    return dict(groups[:PAGE_ROWS])
+
+
+def print_decisions(screen: Screen, metrics: Json) -> None:
+    if errors := [f"{name} {percent(c['error'])}" for name, c in calibrated(metrics).items()]:
+        screen.say()
+        screen.say(f"Calibration error of the probabilities, in points: {', '.join(errors)}.")
+    for one in decided(metrics, SCREEN_ROWS):
+        screen.say()
+        screen.say(f"The classifier of {one.method}: {one.statement}")
+        scope = f" ({one.left_off:,} more in metrics.json)" if one.left_off else ""
+        header = [[f"on {metrics['split']}{scope}"], ["images"], *[["answered"]] * one.abstains]
+        header += [[one.figure.lower()], ["interval"], ["promise"]]
+        screen.table(header, [_cells(row, one.abstains) for row in one.rows])
+
+
+def _cells(row: Row, abstains: bool) -> list[str]:
+    cell = row.cell
+    answered = [percent(cell["answered"] / cell["count"])] * abstains
+    figures = [percent(cell["accuracy"]), span(cell["interval"]) if cell["answered"] else "-"]
+    return [row.name, f"{cell['count']:,}", *answered, *figures, row.verdict or "-"]

@@ -1,0 +1,138 @@
+"""Thresholds that keep a promise in every group: a recall, or an error rate among the answers.
+
+They are chosen on images that the classifier was not fitted on, by exact binomial tests. A
+threshold must pass in every group, so a bad one must pass in the group where it is worst. That is
+one test, and the confidence need not be divided among the groups.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from math import ceil, log
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from scipy.special import bdtr
+from torch import Tensor
+
+from lightning_clip.methods.parts.rows import lead_of_others
+from lightning_clip.serving.parts import Part
+
+ABSTAINS = -1
+CANDIDATES = 12  # thresholds to abstain at. Each further one makes the test of all stricter.
+LEAST_ANSWERED = 0.1  # of a group, at the strictest of them
+FINITE = 1e30  # a plug-in's scores may be infinite, and their differences must be numbers
+
+Over = Literal["groups", "classes"]
+
+
+def images_needed(rate: float, risk: float) -> int:
+    """The fewest that show, with no mistake among them, that mistakes are rarer than `rate`."""
+    return ceil(log(risk) / log(1 - rate))
+
+
+def mistakes_allowed(images: int, rate: float, risk: float) -> int:
+    """The most among so many `images` that still show it, or -1."""
+    return int((bdtr(np.arange(images), images, rate) <= risk).sum()) - 1
+
+
+@dataclass(frozen=True)
+class OperatingPoint(Part, ABC):
+    target: float
+    confidence: float
+    over: Over
+    threshold: float
+
+    @abstractmethod
+    def __call__(self, scores: Tensor) -> Tensor:
+        """[N, C] -> [N]: a class, or ABSTAINS."""
+
+    @abstractmethod
+    def statement(self, classes: list[str]) -> str: ...
+
+    def _promising(self, promise: str) -> str:
+        limit = " A rare group within a class may do worse." * (self.over == "classes")
+        return f"With {100 * self.confidence:g}% confidence, {promise}.{limit}"
+
+
+@dataclass(frozen=True)
+class Recall(OperatingPoint):
+    """Answers `label` if its score leads by at least the threshold, and else the best other."""
+
+    label: int
+
+    @classmethod
+    def fit(
+        cls, samples: list[Tensor], label: int, target: float, confidence: float, over: Over
+    ) -> Self:
+        """From the scores [n, C] of each group of the class, with n at least `images_needed`."""
+        lowest = []
+        for scores in samples:
+            leads = _lead(scores, torch.full((len(scores),), label)).sort().values
+            lowest.append(float(leads[mistakes_allowed(len(leads), 1 - target, 1 - confidence)]))
+        return cls(target, confidence, over, min(lowest), label)
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        own = torch.full_like(scores[:, 0], self.label, dtype=torch.int64)
+        is_own = torch.arange(scores.shape[1], device=scores.device) == self.label
+        others = scores.clamp_min(-FINITE).masked_fill(is_own, -torch.inf).argmax(1)
+        return own.where(_lead(scores, own) >= self.threshold, others)
+
+    def statement(self, classes: list[str]) -> str:
+        where = " in every group" * (self.over == "groups")
+        name, share = classes[self.label], f"{100 * self.target:g}%"
+        return self._promising(f"the recall of {name!r} is at least {share}{where}")
+
+
+@dataclass(frozen=True)
+class Abstention(OperatingPoint):
+    """Answers if the highest score leads the next by more than the threshold."""
+
+    @classmethod
+    def fit(
+        cls, samples: list[tuple[Tensor, Tensor]], target: float, confidence: float, over: Over
+    ) -> Self | None:
+        """From each group's scores [n, C] and labels [n]. None if no threshold passes.
+
+        The error rate need not fall as the threshold rises, so the risk is divided among the
+        candidates, as in Learn then Test (Angelopoulos et al. 2021).
+        """
+        margins = [_lead(scores, scores.argmax(1)) for scores, _ in samples]
+        wrong = [scores.argmax(1) != labels for scores, labels in samples]
+        thresholds = _candidates(margins, target, 1 - confidence)
+        risk = (1 - confidence) / len(thresholds)
+        for threshold in thresholds:
+            answers = (own[margin > threshold] for own, margin in zip(wrong, margins, strict=True))
+            if all(int(own.sum()) <= mistakes_allowed(len(own), target, risk) for own in answers):
+                return cls(target, confidence, over, threshold)
+        return None
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        best = scores.argmax(1)
+        return best.masked_fill(_lead(scores, best) <= self.threshold, ABSTAINS)
+
+    def statement(self, classes: list[str]) -> str:
+        where, share = "group" if self.over == "groups" else "class", f"{100 * self.target:g}%"
+        return self._promising(f"at most {share} of the answers are wrong in every {where}")
+
+
+def _lead(scores: Tensor, own: Tensor) -> Tensor:
+    return -lead_of_others(scores.clamp(-FINITE, FINITE), own)
+
+
+def _candidates(margins: list[Tensor], rate: float, risk: float) -> list[float]:
+    """Thresholds from lax to strict, each of which leaves every group some number of answers.
+
+    They depend only on how many margins lie above them, so those images are still a fair sample.
+    A small group affords few candidates.
+    """
+    fewest = min(map(len, margins))
+    count = min(mistakes_allowed(fewest, rate, risk) + 1, CANDIDATES)
+    while count > 1 and images_needed(rate, risk / count) > fewest:
+        count -= 1
+    needed, limits = images_needed(rate, risk / count), []
+    for own in margins:
+        kept = np.linspace(max(needed, LEAST_ANSWERED * len(own)), len(own), count).round()
+        ranked = np.append(own.sort(descending=True).values.numpy(), -1)  # -1 answers all
+        limits.append(ranked[kept.astype(int)])
+    return np.min(limits, 0)[::-1].tolist()

@@ -20,8 +20,8 @@ from joblib import cpu_count
 from PIL import Image, ImageOps
 
 from lightning_clip.data.decoding import MAX_ASPECT_RATIO, UnreadableImageError, decode
-from lightning_clip.data.shards.index import Address, addresses, read_image
-from lightning_clip.data.shards.write import file_key, image_member
+from lightning_clip.data.shards.in_place import file_key
+from lightning_clip.data.shards.index import Address, Source, read_source, sources_of
 from lightning_clip.data.vectors import VECTOR
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import progress
@@ -42,8 +42,6 @@ MAX_DETAIL, MAX_RESIZED_DETAIL = 0.35, 0.6
 UNKNOWN_STEP = 24  # for formats that lose information without saying how much
 LOSSY_FORMATS = ("WEBP", "AVIF", "GIF", "JPEG2000")
 
-Source = Path | Address
-
 
 def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
     """For each row, a hash that its copies share; "" if it cannot be read.
@@ -53,7 +51,7 @@ def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
     """
     if VECTOR in table:
         return table["_digest"]
-    sources = list(map(Path, table["_path"].tolist())) if "_path" in table else addresses(table)
+    sources = sources_of(table)
     readable, sketches = _sketches(sources, cache_dir)
     digests, firsts, inverse = np.unique(sketches["digest"], return_index=True, return_inverse=True)
     # Kept as one entry, since a match depends on all the images.
@@ -68,16 +66,12 @@ def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
     return names
 
 
-def _read(source: Source) -> bytes:
-    return read_image(source) if isinstance(source, Address) else image_member(source).popitem()[1]
-
-
 def _sketches(sources: Sequence[Source], cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the readable images, and a `SKETCH` of each."""
 
     def sketch(row: int) -> tuple[str, int, np.ndarray] | None:
         with suppress(UnreadableImageError):  # encoding names it
-            data = _read(sources[row])
+            data = read_source(sources[row])
             return digest(data), len(data), thumbnail(data)
         return None
 
@@ -121,7 +115,7 @@ def _originals(sketches: np.ndarray, sources: Sequence[Source]) -> np.ndarray:
     Two sets of copies join only if their originals match. So a blurred copy cannot link two
     pictures, and the frames of a slow video do not chain into one.
     """
-    pixels = lru_cache(256)(lambda image: Pixels.of(_read(sources[image])))
+    pixels = lru_cache(256)(lambda image: Pixels.of(read_source(sources[image])))
 
     @cache
     def match(pair: tuple[int, int]) -> bool:

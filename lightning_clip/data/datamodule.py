@@ -9,7 +9,7 @@ import pandas as pd
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 
-from lightning_clip.config.run import Config, DataConfig
+from lightning_clip.config.run import Config
 from lightning_clip.config.section import SPLITS, Split
 from lightning_clip.data.batches import (
     Batch,
@@ -24,9 +24,10 @@ from lightning_clip.data.dataset import Dataset, copies_in, is_parted
 from lightning_clip.data.frames import load_with_frames
 from lightning_clip.data.listing import Listing
 from lightning_clip.data.load import as_dataset, index_listing, split_dataset
-from lightning_clip.data.locations import shards_in
+from lightning_clip.data.locations import Files, public, shards_in
 from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.sources import read_listing
+from lightning_clip.data.sources.opening import open_location
 from lightning_clip.data.sources.root import contents_of
 from lightning_clip.data.sources.unlabelled import list_unlabelled
 from lightning_clip.data.understood import tell_understood
@@ -156,17 +157,19 @@ def _listing(config: Config) -> Listing:
     try:
         return read_listing(config)
     except UserError:
-        if not _is_images_alone(config.data):
+        if not _is_images_alone(config):
             raise
     root = str(config.data.root)
-    return Listing(list_unlabelled([root], config.cache_dir), root)
+    return Listing(list_unlabelled([root], config.cache_dir), public(root))
 
 
-def _is_images_alone(data: DataConfig) -> bool:
+def _is_images_alone(config: Config) -> bool:
     """Whether nothing could have given labels: no table, no subfolder and no shard."""
-    if data.metadata or data.dataset or not (data.root and Path(data.root).is_dir()):
+    if (data := config.data).metadata or data.dataset or not data.root:
         return False
-    found = contents_of(Path(data.root))
+    if isinstance(opened := open_location(data.root, config.cache_dir), Files):
+        return False
+    found = contents_of(opened[0])
     is_flat = bool(found.images) and not any("/" in name for name in found.images)
     return is_flat and not (found.tables or shards_in(found.folder))
 

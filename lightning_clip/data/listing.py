@@ -1,6 +1,7 @@
 """The images as a reader lists them, and the steps that readers share."""
 
 import posixpath
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -77,6 +78,13 @@ def with_keys(table: pd.DataFrame, files: pd.Series, source: Path | str) -> pd.D
         raise UserError(f"{source}: row {blank[0]} names no file. Fill it in or delete the row.")
     keys = [posixpath.normpath(file.replace("\\", "/")) for file in files.tolist()]
     return table.assign(key=pd.array(keys, dtype="str"), _row=table.index)
+
+
+def distinct_names(names: list[str]) -> tuple[list[str], dict[str, str]]:
+    """ImageNet's list has "missile" twice. Such classes stay apart, and share their phrase."""
+    uses = Counter(names)
+    own = [name if uses[name] == 1 else f"{name} ({at})" for at, name in enumerate(names)]
+    return own, {new: name for new, name in zip(own, names, strict=True) if new != name}
 
 
 def splits_or(table: pd.DataFrame, fallback: pd.Series) -> pd.Series:

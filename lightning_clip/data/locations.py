@@ -2,6 +2,7 @@
 
 import glob
 import re
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePath, PurePosixPath
 from urllib.parse import SplitResult, urlsplit
@@ -29,6 +30,19 @@ SPLIT_NAMES: dict[str, str] = {split: split for split in SPLITS} | {
 }
 
 
+@dataclass(frozen=True)
+class Files:
+    """The local files that a location stands for."""
+
+    name: str  # the location, fit to be shown
+    folder: Path  # where it starts
+    paths: list[Path]
+    is_chosen: bool = True  # by name or pattern, and not as all that a folder holds
+
+    def names(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.paths]
+
+
 def natural_order(text: str) -> list[str | int]:
     """A sort key that puts "9" before "10"."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", text))]
@@ -36,6 +50,10 @@ def natural_order(text: str) -> list[str | int]:
 
 def is_shard(name: str) -> bool:
     return name.lower().endswith(SHARD_SUFFIXES)
+
+
+def is_zip(name: str) -> bool:
+    return suffix_of(name) == ".zip"
 
 
 def is_image(name: str) -> bool:

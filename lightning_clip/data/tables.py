@@ -172,16 +172,25 @@ def as_text(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
 
 def _read_parquet(path: Path) -> pd.DataFrame:
     with pq.ParquetFile(path) as file:
-        # Embedded images, vectors and the like are no labels, and have no form as text.
-        lists = [field.name for field in file.schema_arrow if _is_list_of_names(field.type)]
-        names = [f.name for f in file.schema_arrow if _is_scalar(f.type) or f.name in lists]
+        names = [field.name for field in file.schema_arrow if is_label_like(field.type)]
         if file.metadata.num_rows * len(names) > MAX_PARQUET_CELLS:
             raise UserError(f"{path} is over the limit of {MAX_PARQUET_CELLS:,} cells. Trim it.")
-    table = pd.read_parquet(path, columns=names, dtype_backend="numpy_nullable")
-    for name in lists:
-        table[name] = table[name].map(lambda cell: as_cell(cell.tolist()), na_action="ignore")
+        table = frame_of(file.read(names, use_pandas_metadata=True))
     table = table.reset_index(drop=table.index.name is None)
     return table.set_axis(pd.RangeIndex(1, len(table) + 1)).rename(columns=str)
+
+
+def is_label_like(kind: pa.DataType) -> bool:
+    """Embedded images, vectors and the like are no labels, and have no form as text."""
+    return _is_scalar(kind) or _is_list_of_names(kind)
+
+
+def frame_of(columns: pa.Table) -> pd.DataFrame:
+    """Whole numbers stay whole beside blanks, and a list becomes its JSON."""
+    table = columns.to_pandas(integer_object_nulls=True)
+    for name in (field.name for field in columns.schema if _is_list_of_names(field.type)):
+        table[name] = table[name].map(lambda cell: as_cell(cell.tolist()), na_action="ignore")
+    return table
 
 
 def _is_scalar(kind: pa.DataType) -> bool:

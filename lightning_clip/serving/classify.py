@@ -13,7 +13,8 @@ import torch
 from lightning_clip.config.run import Config
 from lightning_clip.config.section import absolute
 from lightning_clip.data.dataset import Dataset
-from lightning_clip.data.sources.unlabelled import addressed_in_place, list_unlabelled
+from lightning_clip.data.shards.in_place import addressed_in_place
+from lightning_clip.data.sources.unlabelled import list_unlabelled
 from lightning_clip.embedding import hardware
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.images import encode_dataset

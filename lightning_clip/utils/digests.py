@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -97,9 +99,15 @@ def is_untouched(folder: Path) -> bool:
 
 
 def _digest_listing(folder: Path) -> str:
-    files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    found = {str(path.relative_to(folder)): path.lstat() for path in files}
-    found.pop(LISTING, None)
-    return digest_json(
-        {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
-    )
+    return digest_json({name: facts for name, facts in _files(folder, "") if name != LISTING})
+
+
+def _files(folder: Path | str, prefix: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Each one's path from the top, its size and its time."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from _files(entry.path, prefix + entry.name + os.sep)
+            else:
+                status = entry.stat(follow_symlinks=False)
+                yield prefix + entry.name, (status.st_size, status.st_mtime_ns)

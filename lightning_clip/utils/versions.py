@@ -30,6 +30,7 @@ CachePart = Literal[
     "digests",
     "datasets",
     "remote",
+    "unpacked",
     "tables",
 ]
 PARTS: tuple[CachePart, ...] = get_args(CachePart)

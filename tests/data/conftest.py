@@ -12,6 +12,8 @@ import yaml
 
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import list_dataset, split_dataset
+from lightning_clip.data.shards.index import addresses, read_image
+from lightning_clip.data.shards.write import with_addresses
 
 
 @pytest.fixture
@@ -54,6 +56,17 @@ def named():
         return {key: (classes[y], attributes[a], split) for key, y, a, split in rows}
 
     return named
+
+
+@pytest.fixture
+def contents(tmp_path):
+    """{key: the image's bytes} of a table."""
+
+    def contents(table):
+        table = with_addresses(table, "any", tmp_path / "cache")
+        return dict(zip(table["key"], map(read_image, addresses(table)), strict=True))
+
+    return contents
 
 
 @pytest.fixture

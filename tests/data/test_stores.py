@@ -1,14 +1,19 @@
-"""Shards on the Hugging Face Hub and on S3."""
+"""Shards and datasets on the Hugging Face Hub and on S3."""
 
+import io
 import json
+import os
+import socket
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
+from pathlib import PurePosixPath
 from threading import Thread
 from urllib.parse import unquote
 
 import fsspec
 import pytest
+from datasets import ClassLabel, Dataset, Features, Image
 from fsspec.implementations.memory import MemoryFileSystem
 
 from lightning_clip.utils.errors import UserError
@@ -17,21 +22,31 @@ PETS = {"classes": ["cat", "dog"]}
 
 
 class HubHandler(BaseHTTPRequestHandler):
-    """The calls that HfFileSystem makes, for one dataset without folders."""
+    """The calls that HfFileSystem makes, for one dataset."""
 
     def do_GET(self):
         path, files = unquote(self.path.partition("?")[0]), self.server.files
         if "/resolve/" in path:
-            self.server.sent.append(name := path.rpartition("/")[2])
+            self.server.sent.append(name := path.partition("/resolve/main/")[2])
             self.answer(403 if self.server.is_gated else 200, files[name])
-        elif path.endswith("/tree/main"):
-            listing = [
-                {"type": "file", "path": name, "size": len(body), "oid": sha1(body).hexdigest()}
-                for name, body in files.items()
-            ]
-            self.answer(200, json.dumps(listing).encode())
+        elif "/tree/main" in path:
+            listing = self.listing(path.partition("/tree/main")[2].strip("/"))
+            self.answer(200 if listing else 404, json.dumps(listing or {}).encode())
         else:
-            self.answer(404 if "/tree/" in path else 200, b'{"id": "me/pets"}')
+            self.answer(200, b'{"id": "me/pets"}')
+
+    def listing(self, folder):
+        entries = {}
+        for name, body in self.server.files.items():
+            entries[name] = {"type": "file", "size": len(body), "oid": sha1(body).hexdigest()}
+            for parent in PurePosixPath(name).parents[:-1]:
+                entries[str(parent)] = {"type": "directory", "oid": "0"}
+        is_deep = "recursive=true" in self.path.lower()
+        return [
+            entry | {"path": name}
+            for name, entry in entries.items()
+            if PurePosixPath(folder) in PurePosixPath(name).parents[: None if is_deep else 1]
+        ]
 
     def answer(self, status, body):
         self.send_response(status)
@@ -47,7 +62,16 @@ class HubHandler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(monkeypatch, shard_bytes):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    look_up = socket.getaddrinfo
+
+    def loopback_only(host, *args, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"{host} is not the imitation")
+        return look_up(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("lightning_clip.data.remote.transfer.FIRST_WAIT_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
@@ -76,6 +100,48 @@ def test_shards_on_the_hub_are_fetched_once_for_each_version(
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert load(url, PETS).table["key"].tolist() == ["a", "c"]
     assert hub.sent == ["0.tar", "1.tar", "1.tar"]
+
+
+def parquet(*cells):
+    cells = [
+        cell if isinstance(cell, dict) else {"bytes": cell.encode(), "path": cell} for cell in cells
+    ]
+    features = Features(image=Image(), label=ClassLabel(names=["cat", "dog"]))
+    Dataset.from_dict({"image": cells, "label": [1] * len(cells)}, features).to_parquet(
+        file := io.BytesIO()
+    )
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("ending", ["", "/", "@main/data", "/data/t*.parquet"])
+def test_a_dataset_on_the_hub_is_fetched_once_for_each_version(
+    hub, ending, load, named, monkeypatch
+):
+    train, test = (f"data/{split}-00000-of-00001.parquet" for split in ("train", "test"))
+    hub.files = {"README.md": b"Pets", train: parquet("a"), test: parquet("b")}
+    url = f"hf://datasets/me/pets{ending}"
+    for _ in range(2):
+        assert named(load(url)) == {"a": ("dog", None, "train"), "b": ("dog", None, "test")}
+    hub.files[test] = parquet("c")
+    assert set(named(load(url))) == {"a", "c"}
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert set(named(load(url))) == {"a", "c"}
+    assert hub.sent == [test, train, test]
+
+
+def test_a_config_is_asked_for_before_any_download(hub, load):
+    hub.files = {f"{config}/test/0000.parquet": parquet(config) for config in ("big", "small")}
+    with pytest.raises(UserError, match=r"'big', 'small'.* hf://datasets/me/pets/small\."):
+        load("hf://datasets/me/pets")
+    assert load("hf://datasets/me/pets/small").table["key"].tolist() == ["small"]
+    assert hub.sent == ["small/test/0000.parquet"]
+
+
+def test_a_remote_dataset_cannot_name_files_of_this_machine(hub, load, root, touch):
+    touch(root, "mine.jpg")
+    hub.files = {"test.parquet": parquet({"bytes": None, "path": str(root / "mine.jpg")})}
+    with pytest.raises(UserError, match=r"^me/pets/test\.parquet holds no images, only links"):
+        load("hf://datasets/me/pets")
 
 
 def test_a_gated_dataset_is_not_blamed_on_the_connection(hub, load):

@@ -4,7 +4,6 @@ fsspec, pooch and cached-path start a broken download anew, and show signed URLs
 """
 
 import asyncio
-import errno
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -21,11 +20,11 @@ from lightning_clip.data.locations import is_http, public, split_url
 from lightning_clip.utils.console import progress
 from lightning_clip.utils.digests import digest_json, read_note, write_note
 from lightning_clip.utils.errors import HOW_TO_GO_OFFLINE, UserError
+from lightning_clip.utils.files import DISK_FAULTS
 
 ATTEMPTS = 4
 FIRST_WAIT_SECONDS = 0.5
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
-DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 S3 = ("s3", "s3a")
 ANONYMOUS = {"anon": True}
 BAD_CREDENTIALS = re.compile("Credential|Token|Profile")  # in the names of botocore's exceptions

@@ -9,7 +9,7 @@ import io
 import shutil
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -49,6 +49,7 @@ class Address(NamedTuple):
 
 
 ADDRESS_COLUMNS = [f"_{name}" for name in Address._fields]
+Source = Path | Address
 
 
 def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
@@ -74,6 +75,15 @@ def index_entry(shard: Path, cache_dir: Path) -> Path:
 
 def addresses(rows: pd.DataFrame) -> list[Address]:
     return list(map(Address._make, zip(*(rows[c].tolist() for c in ADDRESS_COLUMNS), strict=True)))
+
+
+def sources_of(rows: pd.DataFrame) -> Sequence[Source]:
+    """Each row's file, or else its address."""
+    return list(map(Path, rows["_path"].tolist())) if "_path" in rows else addresses(rows)
+
+
+def read_source(source: Source) -> bytes:
+    return read_image(source) if isinstance(source, Address) else read_file(source)
 
 
 def read_image(address: Address) -> bytes:
@@ -171,10 +181,10 @@ def _is_image(name: str) -> bool:
     return suffix in IMAGE_SUFFIXES or suffix == ANY_IMAGE
 
 
-def check_end(file: IO[bytes], offset: int) -> None:
+def check_end(file: IO[bytes], offset: int, blocks: int = 2) -> None:
     """tarfile stops in silence at a cut, at a corrupt header and at the end of a first archive."""
     file.seek(offset)
-    if len(tail := file.read(2**20)) < 2 * tarfile.BLOCKSIZE:
+    if len(tail := file.read(2**20)) < blocks * tarfile.BLOCKSIZE:
         raise tarfile.ReadError("it is cut short: the end-of-archive marker is missing")
     while tail:
         if tail.strip(b"\0"):

@@ -1,7 +1,6 @@
 """The small files that `pack`, CLIP_benchmark and img2dataset write beside their shards."""
 
 import re
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Annotated, TypeVar
@@ -9,7 +8,7 @@ from typing import Annotated, TypeVar
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from lightning_clip.config.section import SPLITS
-from lightning_clip.data.listing import Listing
+from lightning_clip.data.listing import Listing, distinct_names
 from lightning_clip.data.locations import MAX_EXPANSIONS, SPLIT_NAMES
 from lightning_clip.data.tables import read_text
 from lightning_clip.utils.errors import UserError
@@ -123,11 +122,7 @@ def with_declared_names(listing: Listing, folder: Path) -> Listing:
             f"{top / DATASET_TYPE} says {kind!r}, and only data with one class per image can be "
             "scored. Use classify to label its images."
         )
-    names = _lines(top / CLASS_NAMES)
-    # ImageNet's list has "missile" twice. Such classes stay apart and share their words.
-    uses = Counter(names)
-    classes = [name if uses[name] == 1 else f"{name} ({i})" for i, name in enumerate(names)]
-    phrases = {own: name for own, name in zip(classes, names, strict=True) if own != name}
+    classes, phrases = distinct_names(_lines(top / CLASS_NAMES))
     return replace(listing, classes=classes, phrases=phrases, class_prompts=_lines(top / TEMPLATES))
 
 

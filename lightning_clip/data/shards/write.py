@@ -3,7 +3,6 @@
 import json
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, count, starmap
 from pathlib import Path
 from typing import Any
@@ -22,33 +21,45 @@ from lightning_clip.data.decoding import (
     read_file,
 )
 from lightning_clip.data.listing import Listing
+from lightning_clip.data.locations import suffix_of
+from lightning_clip.data.shards.in_place import addressed_in_place, file_key
 from lightning_clip.data.shards.index import (
     ADDRESS_COLUMNS,
     ANY_IMAGE,
     INDEX,
     TEXT_MEMBERS,
+    Source,
     index_entry,
     index_shard,
+    read_source,
+    sources_of,
 )
 from lightning_clip.data.shards.sidecars import PACK_FILE, Pack
 from lightning_clip.utils.cache import write_entry
 from lightning_clip.utils.console import log, progress
-from lightning_clip.utils.digests import SEAL, digest, digest_json, read_note, stamp, write_note
+from lightning_clip.utils.digests import SEAL, digest, digest_json, read_note, write_note
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import building, replacing
 from lightning_clip.utils.versions import PACK_VERSION, part_folder
 
 SHARD_SAMPLES = 5000
 SHARD_BYTES = 512 * 2**20
+SIGNATURES = {
+    b"\xff\xd8\xff": ".jpg",
+    b"\x89PNG": ".png",
+}  # for a nameless image, as Parquet may hold
 
 Sample = dict[str, Any]
 ReadImages = Callable[[pd.Series], Iterator[tuple[str, bytes]]]  # keys -> each with its bytes
 
 
-def image_member(path: Path) -> Sample:
-    """The file's bytes, under the member suffix that marks them as the sample's image."""
-    suffix = path.suffix.lower() if path.suffix.lower() in IMAGE_SUFFIXES else ANY_IMAGE
-    return {suffix[1:]: read_file(path)}
+def image_member(image: Source, name: str = "") -> Sample:
+    """Its bytes, under the member suffix that marks them as the sample's image."""
+    data = read_source(image)
+    suffix = suffix_of(image.name if isinstance(image, Path) else name)
+    if suffix not in IMAGE_SUFFIXES:
+        suffix = next((s for start, s in SIGNATURES.items() if data.startswith(start)), ANY_IMAGE)
+    return {suffix[1:]: data}
 
 
 def write_shards(samples: Iterable[Sample], paths: Iterator[Path]) -> dict[Path, int]:
@@ -88,6 +99,8 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
     if "_path" not in table:
         return table
     loose = table["_path"].dropna()
+    if loose.str.startswith(part_folder(cache_dir, "unpacked").as_posix()).all():
+        return addressed_in_place(table, cache_dir)  # they are our copies already
     keys = pd.Series([file_key(Path(path)) for path in loose], loose.index, dtype=str)
     faults: dict[Any, str] = {}
 
@@ -104,13 +117,6 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
     located = found.combine_first(table[table.columns.intersection(ADDRESS_COLUMNS)])
     located = located.fillna({"_shard": "", "_digest": "", "_start": 0, "_end": 0})
     return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
-
-
-def file_key(path: Path) -> str:
-    """Changes when the file does; "" if it cannot be found, and reading it gives the reason."""
-    with suppress(OSError):
-        return stamp(path)
-    return ""
 
 
 def cached_copies(
@@ -173,8 +179,6 @@ def _addresses_in(shards: list[Path], cache_dir: Path) -> pd.DataFrame:
 
 def export(listing: Listing, output: Path, data: DataConfig) -> dict[str, int]:
     """Make the folder `output`, whole or not at all. Returns the images in each shard."""
-    if "_path" not in listing.table:
-        raise UserError(f"{listing.source} is in shards already. Use it as data.root.")
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"{output} exists and is not empty. Remove it, or choose another --output.")
     with building(output.resolve()) as staged:
@@ -215,11 +219,13 @@ def _samples(
 ) -> Iterator[Sample]:
     """Keys are row numbers, since webdataset ends a key at its first dot."""
     indices = {name: {"cls": str(index).encode()} for index, name in enumerate(classes)}
-    fields = rows.drop(columns="_path").fillna("").to_dict("records")
-    for number, path, row in zip(rows.index, rows["_path"], fields, strict=True):
+    fields = rows.drop(columns=["_path", *ADDRESS_COLUMNS], errors="ignore").fillna("")
+    for number, source, row in zip(
+        rows.index, sources_of(rows), fields.to_dict("records"), strict=True
+    ):
         bar.update()
         try:
-            image = image_member(Path(path))
+            image = image_member(source, row["key"])
         except UnreadableImageError as error:
             faults[row["key"]] = str(error)
         else:

@@ -1,13 +1,16 @@
 """WebDataset shards, labelled by their samples' own fields or by a table."""
 
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from lightning_clip.config.run import DataConfig
+from lightning_clip.data.archives import is_archive
 from lightning_clip.data.labels import is_blank
 from lightning_clip.data.listing import (
     Listing,
@@ -19,11 +22,10 @@ from lightning_clip.data.listing import (
     with_roles,
 )
 from lightning_clip.data.locations import (
-    expand,
+    Files,
     is_image,
     is_shard,
     is_url,
-    public,
     shards_in,
     split_in_name,
 )
@@ -36,19 +38,10 @@ from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.errors import UserError, some
 
 
-@dataclass(frozen=True)
-class ShardSet:
-    name: str  # the location, fit to be shown
-    folder: Path
-    paths: list[Path]
-
-    def pack(self) -> Pack | None:
-        return sidecars.read_pack(sidecars.top_folder(self.folder))
-
-
-def read_named(root: Root) -> Listing:
+def read_named(files: Files, root: Root) -> Listing | None:
     """The shards that a file name, a pattern or a URL stands for."""
-    shards = find_shards(root.location, root.config.cache_dir)
+    if not (shards := shards_among(files)).paths:
+        return None
     if not is_url(root.location):
         warn_unread(shards.folder, tables_in(shards.folder), [root.given_table])
     return _listing(shards, root.given_table, root)
@@ -58,36 +51,33 @@ def read_packed(root: Root) -> Listing | None:
     """What `pack` wrote. A published dataset's table is in its authors' form, and is not joined."""
     if not (root.folder / sidecars.PACK_FILE).is_file():
         return None
-    shards = find_shards(root.location, root.config.cache_dir)
+    shards = find_shards(root.folder)
     return _folder_listing(shards, None if root.is_published else root.given_table, root)
 
 
 def read_in_folder(root: Root) -> Listing | None:
-    shards = find_shards(root.location, root.config.cache_dir)
-    return _folder_listing(shards, root.main_table, root) if shards.paths else None
+    shards, table = find_shards(root.folder), root.main_table
+    is_lone = len(shards.paths) == 1 and not table
+    if is_lone and is_archive(shards.paths[0], root.config.cache_dir, root.data.label_column):
+        return None
+    return _folder_listing(shards, table, root) if shards.paths else None
 
 
-def find_shards(location: str, cache_dir: Path) -> ShardSet:
-    """The shards of a folder, file, pattern or URL. Remote ones are copied to the cache."""
-    if is_url(location):
-        from lightning_clip.data.remote.mirror import Mirror
-
-        return ShardSet(public(location), *Mirror(location, cache_dir).shards())
-    folder = Path(location)
-    if folder.is_dir():
-        if missing := [path for path in sidecars.expected_shards(folder) if not path.is_file()]:
-            raise UserError(f"{folder} lacks the shards {some(missing)}. Copy them there.")
-        return ShardSet(location, folder, shards_in(folder))
-    folder, files = expand(folder)
-    if not (paths := [path for path in files if is_shard(path.name)]):
-        raise UserError(
-            f"{location} is neither a folder nor .tar shards. "
-            "Give the images' folder as data.root, and a table as data.metadata."
-        )
-    return ShardSet(location, folder, paths)
+def find_shards(folder: Path) -> Files:
+    if missing := [path for path in sidecars.expected_shards(folder) if not path.is_file()]:
+        raise UserError(f"{folder} lacks the shards {some(missing)}. Copy them there.")
+    return Files(str(folder), folder, shards_in(folder), is_chosen=False)
 
 
-def read_samples(shards: ShardSet, cache_dir: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+def shards_among(files: Files) -> Files:
+    return replace(files, paths=[path for path in files.paths if is_shard(path.name)])
+
+
+def _pack_of(shards: Files) -> Pack | None:
+    return sidecars.read_pack(sidecars.top_folder(shards.folder))
+
+
+def read_samples(shards: Files, cache_dir: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Each sample's key, address and `shard` (the user's own file); then its fields, as text."""
     paths = progress("Indexing", len(shards.paths), "shard", iterable=shards.paths, delay=2)
     indexes = {path: index_shard(path, cache_dir) for path in paths}
@@ -97,7 +87,7 @@ def read_samples(shards: ShardSet, cache_dir: Path) -> tuple[pd.DataFrame, pd.Da
         raise UserError(f"{shards.name}: the shards hold no samples. Check the location.")
     index = pd.concat(filled, ignore_index=True)
     # Beside the JSON, which has everything, `pack` writes a cls for other programs.
-    fields = _fields(index, members=() if shards.pack() else ("cls", "txt"))
+    fields = _fields(index, members=() if _pack_of(shards) else ("cls", "txt"))
     if "key" in fields:  # a packed sample's real name, which may hold dots
         index["key"] = fields["key"].where(fields["key"] != "", index["key"])
     index["key"] = _distinct_keys(index, shards.folder)
@@ -130,7 +120,7 @@ def _record(text: str, shard: str, key: str) -> dict[str, str]:
     return {k: as_cell(v) for k, v in record.items()} if isinstance(record, dict) else {}
 
 
-def _folder_listing(shards: ShardSet, metadata: Path | None, root: Root) -> Listing:
+def _folder_listing(shards: Files, metadata: Path | None, root: Root) -> Listing:
     contents = root.contents
     warn_unread(root.folder, contents.tables, [metadata])
     listing = _listing(shards, metadata, root)
@@ -138,28 +128,46 @@ def _folder_listing(shards: ShardSet, metadata: Path | None, root: Root) -> List
     return replace(listing, left_out=listing.left_out | loose)
 
 
-def _listing(shards: ShardSet, metadata: Path | None, root: Root) -> Listing:
-    samples, fields = read_samples(shards, root.config.cache_dir)
-    paths, source = samples.pop("shard"), metadata or shards.name
-    own_splits = splits_or(fields, paths.map({p: _split_of(Path(p)) for p in paths.unique()}))
+def labelled(
+    samples: Listing,
+    fields: pd.DataFrame,
+    metadata: Path | None,
+    data: DataConfig,
+    choose_columns: Callable[[pd.DataFrame], DataConfig],
+) -> tuple[Listing, DataConfig]:
+    """Samples with their own `fields`, over which a table's hold; then the columns that were used.
+
+    The `split` of `samples` is the one that their files' names tell.
+    """
+    own, source = samples.table, metadata or samples.source
     rows, unmatched = pd.Series(0, index=fields.index), list[str]()
+    own_splits = splits_or(fields, own["split"])
     if metadata:
-        joined, rows, unmatched = _join(samples["key"], metadata, root.data)
-        replaced = [own for name in joined if (own := find_column(fields.columns, name))]
+        joined, rows, unmatched = _join(own["key"], metadata, data)
+        replaced = [found for name in joined if (found := find_column(fields.columns, name))]
         fields = pd.concat([fields.drop(columns=replaced), joined], axis=1)
-    data = _with_shard_columns(root.data, fields, shards.pack())
+    data = choose_columns(fields)
     table = with_roles(fields, data, source)
     splits, is_listed = splits_or(table, own_splits), rows > 0
     if (splits[is_listed] != "").any():  # images that the table leaves out are there to be scored
         splits = splits.mask((splits == "") & ~is_listed, "test")
-    table = table.assign(split=splits, **samples, _row=rows)
-    listing = Listing(table, source, left_out={"a row that matches no sample": unmatched})
+    table = table.assign(split=splits, **own.drop(columns="split"), _row=rows)
+    return Listing(table, source, left_out={"a row that matches no sample": unmatched}), data
+
+
+def _listing(shards: Files, metadata: Path | None, root: Root) -> Listing:
+    samples, fields = read_samples(shards, root.config.cache_dir)
+    paths = samples.pop("shard")
+    samples["split"] = paths.map({path: _split_of(Path(path)) for path in paths.unique()})
+    choose = partial(_with_shard_columns, root.data, pack=_pack_of(shards))
+    listing, data = labelled(Listing(samples, shards.name), fields, metadata, root.data, choose)
     listing = sidecars.with_declared_names(listing, shards.folder)
     if data.attribute_column != "attribute":  # the packed names are of another column
         used = [*root.data.columns.values(), *root.data.attribute_parts.values()]
         bins = {name: edges for name, edges in listing.bins.items() if name in used}
         listing = replace(listing, attributes=[], bins=bins)
     if data.label_column == "cls" and (names := listing.classes or root.config.task.classes):
+        table = listing.table
         is_name = table["label"].isin(set(names) - {"-1"})
         indices = table["label"].mask(is_blank(table["label"]) & ~is_name, "-1")
         if indices.str.fullmatch(r"[0-9]{1,9}|-1").all():
@@ -211,7 +219,7 @@ def _join(
     if matched.empty:
         raise UserError(
             f"{path}: no {column!r} matches a sample. The table has {some(rows['key'], 2)}, and "
-            f"the shards {some(keys, 2)}. Set data.file_column, and keep leading zeros."
+            f"the samples are {some(keys, 2)}. Set data.file_column, and keep leading zeros."
         )
     if len(matched) < len(keys):
         log.info(f"{path} has no row for {len(keys) - len(matched):,} of {len(keys):,} samples.")

@@ -94,7 +94,7 @@ def read_main_table(root: Root) -> Listing | None:
         return Listing(rows, source)
     if not root.given_table:  # or the user has chosen
         warn_unread(folder, root.contents.tables, [table])
-    return Listing(rows, table, left_out=_unlisted(rows, root.contents))
+    return Listing(rows, table, left_out=unlisted(rows, root.contents))
 
 
 def read_other_tables(root: Root) -> Listing | None:
@@ -192,7 +192,7 @@ def _joined(parts: Parts, root: Root) -> Listing:
     log.info(f"{folder}: the labels are read from {some(parts)}.")
     warn_unread(folder, contents.tables, [folder / name for name in parts])
     source = folder / next(iter(parts)) if len(parts) == 1 else folder
-    return Listing(rows, source, left_out=_unlisted(rows, contents))
+    return Listing(rows, source, left_out=unlisted(rows, contents))
 
 
 def _read_rows(path: Path, data: DataConfig) -> tuple[pd.DataFrame, str | None]:
@@ -253,7 +253,7 @@ def _with_named_splits(rows: pd.DataFrame, named: pd.Series) -> pd.DataFrame:
     return rows if set(named) <= {"", "train"} else rows.assign(split=splits_or(rows, named))
 
 
-def _unlisted(rows: pd.DataFrame, contents: Contents) -> dict[str, list[str]]:
+def unlisted(rows: pd.DataFrame, contents: Contents) -> dict[str, list[str]]:
     """The folder's pictures that no row names, under whatever path."""
     names = pd.Series(sorted(contents.images + contents.unsupported), dtype=object)
     paths, listed = f"{contents.folder.as_posix()}/" + names, set(rows["_path"])

@@ -1,18 +1,14 @@
 """Downloading a known dataset's archive into the cache, once."""
 
-import errno
-import os
 import shutil
-import tarfile
-import zlib
-from lzma import LZMAError
 from pathlib import Path
 
+from lightning_clip.data.archives import extract
 from lightning_clip.data.listing import is_file, name_rows
 from lightning_clip.data.locations import public
-from lightning_clip.data.remote.transfer import DISK_FAULTS, DiskError, fetch
+from lightning_clip.data.remote.transfer import DiskError, fetch
 from lightning_clip.data.sources.known.base import KnownDataset
-from lightning_clip.utils.console import log, progress
+from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest_json, seal_folder
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.versions import part_folder
@@ -56,7 +52,7 @@ def _unpack(dataset: KnownDataset, archive: Path, folder: Path, source: str) -> 
     unpacked = archive.with_name("unpacked")
     shutil.rmtree(unpacked, ignore_errors=True)  # a killed run's
     try:
-        _extract(archive, unpacked, source)
+        extract(archive, unpacked, source)
         _check(dataset, unpacked, source)
         seal_folder(unpacked)
         unpacked.rename(folder)
@@ -70,34 +66,6 @@ def _unpack(dataset: KnownDataset, archive: Path, folder: Path, source: str) -> 
         ) from error
     finally:
         shutil.rmtree(unpacked, ignore_errors=True)
-
-
-def _extract(archive: Path, folder: Path, source: str) -> None:
-    """Plain files alone, so that no link can lead out. Debian 12's tarfile has no filter for it."""
-    folder.mkdir()
-    room, inside = shutil.disk_usage(folder).free, folder.resolve()
-    try:
-        with tarfile.open(archive) as tar:
-            for member in progress("Unpacking", None, "file", iterable=tar, delay=1):
-                if (room := room - member.size) < 0:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                if member.isreg():
-                    _save(tar, member, inside)
-            while tar.fileobj.read(2**20):  # gzip's checksum is at its very end
-                pass
-    except (tarfile.TarError, zlib.error, LZMAError, EOFError, OSError, KeyError) as error:
-        if isinstance(error, OSError) and error.errno in DISK_FAULTS:
-            raise
-        cause = str(error).partition(":\n")[0]
-        raise UserError(f"{source} cannot be unpacked: {cause}.") from error
-
-
-def _save(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
-    path = (folder / member.name).resolve()
-    if not path.is_relative_to(folder):
-        raise tarfile.ExtractError(f"{member.name!r} is outside the destination")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tar.makefile(member, str(path))
 
 
 def _check(dataset: KnownDataset, folder: Path, source: str) -> None:

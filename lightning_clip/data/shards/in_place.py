@@ -1,0 +1,59 @@
+"""Addresses of image files that are read where they lie, and not packed."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lightning_clip.data.decoding import UnreadableImageError, read_file
+from lightning_clip.data.shards.index import WHOLE_FILE
+from lightning_clip.utils.cache import Cache
+from lightning_clip.utils.console import progress
+from lightning_clip.utils.digests import digest, stamp
+
+FILES_PER_NOTE = 8192  # all that a killed run has to read again
+
+
+def file_key(path: Path) -> str:
+    """Changes when the file does; "" if it cannot be found, and reading it gives the reason."""
+    with suppress(OSError):
+        return stamp(path)
+    return ""
+
+
+def addressed_in_place(table: pd.DataFrame, cache_dir: Path) -> pd.DataFrame:
+    """As `with_addresses`, for files that are read where they lie: one pass is worth no copy."""
+    table = table.assign(_fault="")
+    if "_path" not in table:
+        return table
+    paths = table["_path"].dropna()
+    digests, faults = _hashes(paths.tolist(), cache_dir)
+    files = {"_shard": paths, "_start": 0, "_end": WHOLE_FILE, "_digest": digests, "_fault": faults}
+    located = pd.DataFrame(files).combine_first(table[table.columns.intersection([*files])])
+    return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
+
+
+def _hashes(paths: list[str], cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Each file's hash, or else why it cannot be read. An unchanged file is read only once."""
+    known = Cache(cache_dir, "digests", {"of": "image files"})
+    stamps = np.array([file_key(Path(path)) for path in paths], object)
+    digests, faults = np.full((2, len(paths)), "", object)
+    missing = known.missing(stamps.tolist())
+    digests[~missing] = known.read_texts(stamps[~missing].tolist()) or ""
+
+    def note(row: int) -> None:
+        try:
+            digests[row] = digest(read_file(Path(paths[row])))
+        except UnreadableImageError as error:
+            faults[row] = str(error)
+
+    new = np.flatnonzero(missing)
+    with progress("Reading", len(new), delay=1) as bar:
+        for start in range(0, len(new), FILES_PER_NOTE):
+            for row in (rows := new[start : start + FILES_PER_NOTE]):
+                note(row)
+                bar.update()
+            if len(read := rows[(digests[rows] != "") & (stamps[rows] != "")]):
+                known.append(stamps[read].tolist(), digests[read].tolist())
+    return digests, faults

@@ -1,0 +1,87 @@
+"""Every command gives for a Hugging Face dataset or an archive what it gives for the folder."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from datasets import ClassLabel, Dataset, DatasetDict, Features, Image
+from torchvision.transforms.functional import pil_to_tensor
+
+from lightning_clip import ShardDataModule
+
+FEATURES = Features(
+    image=Image(),
+    label=ClassLabel(names=["dog", "cat"]),
+    attribute=ClassLabel(names=["indoors", "outdoors"]),
+)
+
+
+def save(form, table):
+    """pets/ in another form. Returns its data.root."""
+    if form in ("zip", "gztar"):
+        return shutil.make_archive("archive", form, ".", "pets")
+    cells = [{"bytes": Path("pets", name).read_bytes(), "path": name} for name in table["file"]]
+    parts = {
+        split: Dataset.from_dict(rows[list(FEATURES)].to_dict("list"), FEATURES)
+        for split, rows in table.assign(image=cells).groupby("split")
+    }
+    if form == "arrow":
+        DatasetDict(parts).save_to_disk("dataset")
+    else:
+        Path("dataset").mkdir()
+        for split, part in parts.items():
+            part.to_parquet(f"dataset/{split}-00000-of-00001.parquet")
+    return "dataset"
+
+
+def pixels(root):
+    batches = ShardDataModule(root, pil_to_tensor).predict_dataloader()
+    return {key: image for b in batches for key, image in zip(b["keys"], b["images"], strict=True)}
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow", "zip", "gztar"])
+def test_each_command_gives_what_the_folder_does(form, pets, predict, cli, encoded):
+    def classified(images):
+        words = "--classifier", "out/classifiers/balanced", "--images", images
+        assert cli("classify", *words, "--output", "new.parquet").error is None
+        return pd.read_parquet("new.parquet").set_index("key").sort_index()
+
+    expected = predict(), classified("pets"), pixels("pets")
+    page = Path("out/report.html").read_text("utf-8")
+    root = save(form, pets)
+    shutil.rmtree("pets")
+    encoded.clear()
+
+    pd.testing.assert_frame_equal(predict("--data.root", root), expected[0], atol=1e-4)
+    pictures = Path("out/report.html").read_text("utf-8").count("data:image/")
+    assert pictures == page.count("data:image/") > 0
+    pd.testing.assert_frame_equal(classified(root), expected[1], atol=1e-4)
+    torch.testing.assert_close(pixels(root), expected[2])
+    assert cli("pack", "--data.root", root, "--output", "shards").error is None
+    pd.testing.assert_frame_equal(predict("--data.root", "shards"), expected[0], atol=1e-4)
+    assert not encoded
+
+
+@pytest.mark.parametrize("form", ["parquet", "zip"])
+def test_a_damaged_image_is_named_and_can_be_skipped(form, pets, predict, cli):
+    Path("pets/test.3.png").write_bytes(b"no picture")
+    data = "--data.root", save(form, pets)
+    assert "'test.3.png'" in cli("predict", "--config", "pets.yaml", *data).error
+    assert len(predict(*data, "--data.skip_unreadable", "true")) == 15
+
+
+def test_diagnose_and_the_labelling_page_show_a_datasets_pictures(pets, predict, cli):
+    pets["label"] = [-1] * 8 + pets["label"].tolist()[8:]
+    data = "--data.root", save("parquet", pets)
+    shutil.rmtree("pets")
+    predict(*data)
+    assert "data:image/" in Path("out/labelling/1-to_label.html").read_text("utf-8")
+    assert cli("diagnose", "--config", "pets.yaml", *data).error is None
+    assert "data:image/" in Path("out/diagnose/diagnose.html").read_text("utf-8")
+
+
+def test_the_datamodule_takes_an_archive_of_images_without_labels(pets):
+    Path("pets/metadata.csv").unlink()
+    assert pixels(save("zip", pets)).keys() == set(pets["file"])

@@ -144,8 +144,8 @@ def test_a_second_run_decodes_only_what_is_new(root, sets, monkeypatch):
     scene(0).save(root / "a.png")
     scene(0).save(root / "b.jpg")
     assert sets() == [["a.png", "b.jpg"]]
-    read, original = [], search._read
-    monkeypatch.setattr(search, "_read", lambda path: read.append(path.name) or original(path))
+    read, original = [], search.read_source
+    monkeypatch.setattr(search, "read_source", lambda path: read.append(path.name) or original(path))
     assert sets() == [["a.png", "b.jpg"]] and not read
     scene(1).save(root / "b.jpg")
     assert sets() == [["a.png"], ["b.jpg"]] and read == ["b.jpg"]

@@ -26,9 +26,11 @@ from lightning_clip.methods.running import fit_method
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.classify import classify_images, encode_images
-from lightning_clip.serving.decisions import as_asked, decide
+from lightning_clip.serving.decisions import as_asked
+from lightning_clip.serving.drift import decide_with_drift
 from lightning_clip.serving.fitting import deciding, with_decisions
 from lightning_clip.serving.set_aside import with_set_aside
+from lightning_clip.serving.training import TrainingImages, training_splits
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest
 
@@ -99,11 +101,17 @@ def fit(
     aside, batches = None, (batch for _, batch in unit_batches(rows))
     if is_deciding:
         data, aside = with_set_aside(data, settings, unfitted.pool, batches)
-    pooled = chosen_rows(rows, data.pool_rows(unfitted))
+    kept = data.rows(kept_splits := training_splits(unfitted, data))
+    pooled = chosen_rows(rows, kept)
+    training = TrainingImages(
+        replace(data, table=data.table.iloc[kept.numpy()], embeddings=pooled), kept_splits
+    )
+    if not torch.equal(kept, data.pool_rows(unfitted)):
+        pooled = chosen_rows(rows, data.pool_rows(unfitted))
     fitted = fit_method(unfitted, prompts, replace(data.pool(unfitted), embeddings=pooled))
     resolved = settings.model_copy(update={"task": dataset.task})
     del pooled  # a plug-in may have changed it
-    classifier = Classifier(fitted, resolved, backbone.identity, width)
+    classifier = training.remembered_by(Classifier(fitted, resolved, backbone.identity, width))
     return with_decisions(classifier, data, aside, is_deciding, partial(chosen_rows, rows))
 
 
@@ -118,7 +126,7 @@ def classify_embeddings(
     classifier = as_asked(_loaded(classifier), options.decisions)
     classifier.check_embeddings_suffice()
     rows = as_rows(embeddings, classifier.width)
-    return decide(classifier, (Queries(batch) for _, batch in unit_batches(rows)))
+    return decide_with_drift(classifier, (Queries(batch) for _, batch in unit_batches(rows)))
 
 
 def _loaded(classifier: Classifier | str | Path) -> Classifier:

@@ -6,6 +6,7 @@ cache and prompts -> method.fit(train, val) -> method.score(test) -> accuracies 
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -37,6 +38,7 @@ from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.fitting import deciding, with_decisions
 from lightning_clip.serving.module import score
 from lightning_clip.serving.set_aside import SetAside, aside_splits, with_set_aside
+from lightning_clip.serving.training import TrainingImages, training_splits
 from lightning_clip.serving.trying import add_figures
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
@@ -190,14 +192,15 @@ def with_groups(run: Run, metrics: dict[str, Any]) -> tuple[Found | None, dict[s
 
 
 def _savable_classifiers(lineup: Lineup, run: Run, aside: SetAside | None) -> dict[str, Classifier]:
-    classifiers = {}
+    classifiers, training = {}, cache(partial(TrainingImages, run.data))
     deciders = deciding(run.config.decisions, lineup.methods, lineup.added)
     for name in run.methods:
         with lineup.attempt(name, is_scored=True):
             classifier = Classifier.of(run, name)
             classifier.check_saving()
             classifier = with_decisions(classifier, run.data, aside, name in deciders)
-            classifiers[name] = classifier
+            splits = training_splits(classifier.method, run.data, run.config.data.evaluate)
+            classifiers[name] = training(splits).remembered_by(classifier)
     return classifiers
 
 

@@ -21,7 +21,9 @@ from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.methods.base import UNKNOWN, Queries
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.classifier import Classifier
-from lightning_clip.serving.decisions import as_asked, decide, statements
+from lightning_clip.serving.decisions import as_asked, statements
+from lightning_clip.serving.drift import decide_with_drift, drift_lines
+from lightning_clip.serving.embedded import classify_vectors, vectors_among
 from lightning_clip.utils.digests import digest, source_lock
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import check_writable, would_be_lost
@@ -37,13 +39,17 @@ def classify_images(
     """One row per image. Ranks other than 0 get None."""
     classifier.check_images_suffice()
     classifier = as_asked(classifier, options.decisions)
+    if path := vectors_among(images):
+        return classify_vectors(classifier, path, options.data.skip_unreadable)
     config = classifier.config_with(options)
     data = encode_images(config, images, classifier)
     if data is None:
         return None
     device = hardware.launched_device(config.trainer, local_rank=0)
     batches = (_moved(batch, device) for batch in data.batches(classifier.method, SPLIT))
-    return pd.concat([data.table["key"], decide(classifier.to(device), batches)], axis=1)
+    table = decide_with_drift(classifier.to(device), batches)
+    table.insert(0, "key", data.table["key"])
+    return table
 
 
 def _moved(batch: Queries, device: torch.device) -> Queries:
@@ -57,7 +63,7 @@ def encode_images(
     source = absolute(images[0]) if images else None
     with source_lock(source, config.cache_dir):
         table = addressed_in_place(
-            list_unlabelled(list(images), config.cache_dir), config.cache_dir
+            list_unlabelled(list(images), config.cache_dir, config.data), config.cache_dir
         )
     table = table.assign(label=UNKNOWN, attribute=UNKNOWN, split=SPLIT, unit=table.index)
     fitted_on = classifier.backbone if classifier else None
@@ -81,15 +87,14 @@ def run(config: Config, classifier: Path, images: list[str], output: Path) -> No
     table = classify_images(loaded, images, config)
     if table is None:
         return
-    table.attrs = {"format_version": CLASSIFIED_VERSION, "checksum": _checksum(table)}
+    table.attrs |= {"format_version": CLASSIFIED_VERSION, "checksum": _checksum(table)}
     _check_replaceable(output)  # again: the work may have taken hours
     save_parquet(output, table, CLASSIFIED_VERSION)
     for name, count in table["prediction"].value_counts().items():
         print(f"{count:>9,}  {name}")
     if "abstained" in table:
         print(f"{table['abstained'].sum():>9,}  without an answer, since the classifier abstains")
-    for statement in statements(loaded):
-        print(statement)
+    print(*statements(loaded), *drift_lines(table.attrs["drift"]), sep="\n")
     print(f"Predictions: {output}")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.module import joined_rows
 from lightning_clip.serving.operating_points import ABSTAINS, Abstention, OperatingPoint, Recall
 from lightning_clip.serving.probabilities import MIN_IMAGES, Probabilities
+from lightning_clip.serving.unfamiliar import Unfamiliar
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import inferring
 
@@ -30,12 +32,18 @@ _one_plug_in = threading.RLock()  # it may keep state, and seeding it is process
 
 
 def decide(classifier: Classifier, batches: Iterable[Queries]) -> pd.DataFrame:
-    """`prediction`, `abstained` if it may, any `probability:CLASS`, and `score:CLASS`.
+    """`prediction`, `abstained` if it may, any `probability:CLASS`, `score:CLASS`, `unfamiliar`.
 
-    The batches lie on the method's device.
+    The last is left out, not False, if there is nothing to compare with. The batches lie on the
+    method's device.
     """
-    classes = classifier.classes
-    parts = [_scores(classifier, batch) for batch in batches]
+    classes, unfamiliar = classifier.classes, classifier.part(Unfamiliar)
+    parts, flags = [], [np.zeros(0, bool)]
+    for batch in batches:
+        parts.append(_scores(classifier, batch))
+        if unfamiliar:
+            with inferring():
+                flags.append(unfamiliar(batch.embeddings).numpy(force=True))
     scores = (
         joined_rows(parts)
         if parts
@@ -49,7 +57,10 @@ def decide(classifier: Classifier, batches: Iterable[Queries]) -> pd.DataFrame:
     if probabilities := classifier.part(Probabilities):
         values = by_blocks(probabilities, scores, width=len(classes))
         tables.append(_by_class("probability", classes, values))
-    return pd.concat([*tables, _by_class("score", classes, scores)], axis=1)
+    tables.append(_by_class("score", classes, scores))
+    if unfamiliar:
+        tables.append(pd.DataFrame({"unfamiliar": np.concatenate(flags)}))
+    return pd.concat(tables, axis=1)
 
 
 def choices(classifier: Classifier, scores: Tensor) -> Tensor:

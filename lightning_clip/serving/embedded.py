@@ -11,7 +11,7 @@ from lightning_clip.config.section import absolute
 from lightning_clip.data.vectors import HOW_TO_SKIP, name_broken, open_vectors, read_vectors
 from lightning_clip.methods.base import Queries
 from lightning_clip.serving.classifier import Classifier
-from lightning_clip.serving.decisions import decide
+from lightning_clip.serving.drift import decide_with_drift
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.launchers import launched_place
@@ -49,6 +49,6 @@ def classify_vectors(classifier: Classifier, path: Path, may_skip: bool) -> pd.D
                 raise UserError(f"{fault} {HOW_TO_SKIP}")
             log.warning(f"{fault} They are skipped.")
 
-    decisions = decide(classifier, batches())
+    decisions = decide_with_drift(classifier, batches())
     decisions.insert(0, "key", np.flatnonzero(~is_broken).astype(str))
     return decisions

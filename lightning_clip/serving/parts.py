@@ -18,6 +18,8 @@ KINDS: dict[str, str] = {
     "probabilities": "probabilities:Probabilities",
     "recall": "operating_points:Recall",
     "abstention": "operating_points:Abstention",
+    "unfamiliar": "unfamiliar:Unfamiliar",
+    "training_mix": "drift:TrainingMix",
 }
 """The name under which a part is saved, and its module:Class in this package.
 

@@ -96,6 +96,15 @@ def pets(tmp_path, tiny_clip, draw):
 
 
 @pytest.fixture
+def varied_pets(pets):
+    """To the tiny model, a group of `pets` is one picture. Here each gets a pattern of its own."""
+    for number, name in enumerate(pets["file"]):
+        pattern = np.random.default_rng(number).integers(-90, 90, (8, 8, 3))
+        pixels = np.asarray(Image.open(f"pets/{name}"))[:32, :32] + np.tile(pattern, (4, 4, 1))
+        Image.fromarray(pixels.clip(0, 255).astype("u1")).save(f"pets/{name}")
+
+
+@pytest.fixture
 def cli(capsys, monkeypatch):
     """Run a command in this process. `error` is its last line if it failed, and else None."""
 

@@ -61,7 +61,8 @@ def unit(rows):
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
-def test_fit_copies_only_the_pools_rows_and_only_once(fit, rows):
+def test_fit_copies_only_the_pools_rows_and_only_once(fit, rows, monkeypatch):
+    monkeypatch.setattr("lightning_clip.serving.training.MIX_SAMPLE", 100)  # scored, and so copied
     splits = np.where(np.arange(ROWS) % 3, "train", "test")
     fit(rows[:4])  # caches the prompts
     with Storages() as storages:

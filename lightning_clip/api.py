@@ -23,7 +23,7 @@ from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import Prompts, Queries
 from lightning_clip.methods.registry import check_methods, make_method
 from lightning_clip.methods.running import fit_method
-from lightning_clip.models.backbone import load_backbone
+from lightning_clip.models.backbone import as_fitted_on, load_backbone
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.classify import classify_images, encode_images
 from lightning_clip.serving.decisions import as_asked
@@ -111,7 +111,9 @@ def fit(
     fitted = fit_method(unfitted, prompts, replace(data.pool(unfitted), embeddings=pooled))
     resolved = settings.model_copy(update={"task": dataset.task})
     del pooled  # a plug-in may have changed it
-    classifier = training.remembered_by(Classifier(fitted, resolved, backbone.identity, width))
+    classifier = training.remembered_by(
+        Classifier(fitted, resolved, as_fitted_on(backbone.identity), width)
+    )
     return with_decisions(classifier, data, aside, is_deciding, partial(chosen_rows, rows))
 
 

@@ -61,7 +61,7 @@ class DataConfig(Section):
     split_fractions: tuple[NonNegativeFloat, NonNegativeFloat, PositiveFloat] = (0.5, 0.2, 0.3)
     """Shares of train, val and test in the split that is drawn when the data gives none."""
     unit: str | None = None
-    """A column (patient, product) whose rows stay together in splits, folds and intervals."""
+    """A column (patient, product) whose rows stay together. By default, DICOM's patient id."""
     evaluate: Split = "test"
     """The split to score."""
     max_per_group: PositiveInt | None = None
@@ -166,15 +166,15 @@ class ReportConfig(Section):
     """How many unlabelled images to suggest for labelling, where the pool has any."""
     to_check: NonNegativeInt = 200
     """The most labels to list as probably wrong. It takes the method balanced, or auto."""
-    images: bool = True
-    """Put thumbnails, with their file names and captions, into report.html."""
+    images: bool | Literal["auto"] = "auto"
+    """Put thumbnails, file names and captions into report.html. auto does so except for DICOM."""
 
 
 class WandbConfig(Section):
     mode: Literal["offline", "online", "disabled"] | None = None
     """By default WANDB_MODE, or else offline."""
     images: bool = False
-    """Also give W&B the thumbnails, file names and captions."""
+    """Also give W&B the thumbnails, file names and captions, unless the images are DICOM."""
     project: str | None = None
     """By default WANDB_PROJECT, or else lightning-clip."""
     entity: str | None = None

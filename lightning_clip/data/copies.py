@@ -4,7 +4,6 @@ Saving and resizing add fine noise that averages out. Another exposure of the sa
 in its shading, which does not. Another picture on the same background differs in some detail.
 """
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,7 +18,13 @@ import pandas as pd
 from joblib import cpu_count
 from PIL import Image, ImageOps
 
-from lightning_clip.data.decoding import MAX_ASPECT_RATIO, UnreadableImageError, decode
+from lightning_clip.data.decoding import (
+    MAX_ASPECT_RATIO,
+    AsStored,
+    UnreadableImageError,
+    decode,
+    open_image,
+)
 from lightning_clip.data.shards.in_place import file_key
 from lightning_clip.data.shards.index import Address, Source, read_source, sources_of
 from lightning_clip.data.vectors import VECTOR
@@ -40,7 +45,7 @@ SHADING, DETAIL = 64, 256  # the sides at which shading and detail are compared
 MAX_SHADING, MAX_COLOUR, MIN_CORRELATION = 0.115, 10, 0.5
 MAX_DETAIL, MAX_RESIZED_DETAIL = 0.35, 0.6
 UNKNOWN_STEP = 24  # for formats that lose information without saying how much
-LOSSY_FORMATS = ("WEBP", "AVIF", "GIF", "JPEG2000")
+LOSSY_FORMATS = ("WEBP", "AVIF", "GIF", "JPEG2000", "HEIF")
 
 
 def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
@@ -196,7 +201,7 @@ class Pixels:
     @classmethod
     def of(cls, data: bytes) -> "Pixels":
         image, size = _squashed(data, DETAIL, "RGB")
-        with Image.open(io.BytesIO(data)) as file:
+        with open_image(data) as file:
             tables = getattr(file, "quantization", None)
             step = (
                 tables[min(tables)][0] if tables else UNKNOWN_STEP * (file.format in LOSSY_FORMATS)
@@ -274,15 +279,18 @@ def _blocks(plane: np.ndarray, side: int) -> np.ndarray:
 
 
 def _squashed(data: bytes, side: int, mode: str) -> tuple[Image.Image, tuple[int, int]]:
-    """The upright picture as a square, and its own sides, the shorter first."""
+    """The upright picture as a square, and its own sides, the shorter first.
+
+    Its colour profile is ignored, since most programs that resize an image drop that.
+    """
 
     def squash(image: Image.Image, box: Any = None) -> Image.Image:
         return image.convert(mode).resize((side, side), Image.Resampling.BILINEAR, box)
 
-    with suppress(Exception), Image.open(io.BytesIO(data), formats=["JPEG"]) as jpeg:
-        size = min(jpeg.size), max(jpeg.size)
-        if size[1] <= MAX_ASPECT_RATIO * size[0]:
-            # A JPEG decodes quicker at a fraction of its size. The box leaves out the padding.
-            _, box = jpeg.draft(mode, (max(2 * side, 56),) * 2) or (None, None)
-            return ImageOps.exif_transpose(squash(jpeg, box)), size
-    return decode(data, lambda image: (squash(image), (min(image.size), max(image.size))))
+    with suppress(Exception), open_image(data) as file:
+        size = min(file.size), max(file.size)
+        is_plain = size[1] <= MAX_ASPECT_RATIO * size[0] and file.mode in ("L", "RGB", "CMYK")
+        # A JPEG decodes quicker at a fraction of its size, and a HEIC may hold a thumbnail.
+        if is_plain and (drafted := file.draft(mode, (max(2 * side, 56),) * 2)):
+            return ImageOps.exif_transpose(squash(file, drafted[1])), size  # less the padding
+    return decode(data, AsStored(lambda image: (squash(image), (min(image.size), max(image.size)))))

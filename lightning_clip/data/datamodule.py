@@ -160,7 +160,7 @@ def _listing(config: Config) -> Listing:
         if not _is_images_alone(config):
             raise
     root = str(config.data.root)
-    return Listing(list_unlabelled([root], config.cache_dir), public(root))
+    return Listing(list_unlabelled([root], config.cache_dir, config.data), public(root))
 
 
 def _is_images_alone(config: Config) -> bool:

@@ -10,6 +10,8 @@ from lightning_clip.config.task import Task
 OWN_COLUMNS = ("key", "label", "attribute", "split", "unit")
 UNDRAWN = ""  # every row's split, where the data gives none and none is drawn yet
 
+PATIENT, NO_ID = "_patient", "none"
+
 Copies = list[list[tuple[str, str]]]
 """For each picture that occurs more than once, the key and split of each copy."""
 
@@ -22,12 +24,13 @@ class Dataset:
         key: the user's own name for the image; unique.
         label, attribute: int64 indices into the task's lists; -1 where blank.
         split: train, val or test; or `UNDRAWN`.
-        unit: int64; shared by the rows of one `data.unit`, and by copies of one picture.
+        unit: int64; shared by the rows of one `data.unit` or patient, and by copies of one picture.
         _path: the image file, for data that is not in shards yet.
         _shard, _start, _end, _digest: the sample's byte range in a shard, and its image's hash.
             For a file that is read where it lies, `_shard` is its path and `_end` is `WHOLE_FILE`.
         _vector: the image's row of `data.embeddings`. `_digest` is then that row's hash, or "" if
             it cannot be used, and no other location column is needed.
+        _patient: for a DICOM file, what stands for its patient's id, or `NO_ID`; else "".
         _predicted NAME: int64; the class that a prediction column gives, -1 where blank.
         _own_label, _answered, _spare: see `more_labels.py`.
         Any other column is the user's metadata, as text. `subclass` and `subattribute` hold the
@@ -47,6 +50,11 @@ class Dataset:
     @property
     def has_splits(self) -> bool:
         return bool((self.table["split"] != UNDRAWN).all())
+
+
+def has_patients(table: pd.DataFrame) -> bool:
+    """Whether some images are DICOM files, whose pixels and names may show a patient."""
+    return PATIENT in table and bool((table[PATIENT].fillna("") != "").any())
 
 
 def further_columns(table: pd.DataFrame) -> list[str]:

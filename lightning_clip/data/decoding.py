@@ -1,19 +1,28 @@
 """Image files, and pictures in memory, to upright 8-bit RGB, the same way for every model."""
 
 import io
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from stat import S_ISREG
-from typing import IO, Any, TypeVar
+from types import ModuleType
+from typing import IO, Any, Generic, TypeVar
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
+
+from lightning_clip.data.pixels import dicom
+from lightning_clip.data.pixels.colours import in_srgb, profile_of
+from lightning_clip.data.pixels.depth import to_8_bits
+from lightning_clip.data.pixels.resizing import Crop
+from lightning_clip.utils.importing import optional
 
 # Raise DECODING_VERSION in utils/versions.py when an image would give other pixels.
 
@@ -38,14 +47,13 @@ FORMATS = {
     "TGA": ".tga",  # last, since it has no signature
 }
 """Pillow's formats for pictures. EPS is not among them, as reading it would run Ghostscript."""
-IMAGE_SUFFIXES = frozenset(" ".join(FORMATS.values()).split())
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+IMAGE_SUFFIXES = frozenset([*" ".join(FORMATS.values()).split(), *HEIF_SUFFIXES, *dicom.SUFFIXES])
+HEIF_START = re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1(?!.{4,32}avi[fs]))", re.DOTALL)
 MAX_IMAGE_BYTES = 512 * 2**20
 MAX_ASPECT_RATIO = 500  # resizing makes the short side whole before cropping, however thin it is
 HUGE_PIXELS = 30_000_000  # larger images take gigabytes, so threads decode them in turn
 HOW_TO_SKIP = "Replace them, or pass --data.skip_unreadable true."
-WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
-LEVELS_SAMPLED = 2**18
-FEW_LEVELS = 16  # as in a mask or a drawing, where the extremes are the picture
 OTHER_BYTE_ORDER = {
     "16B": "16L",
     "16L": "16B",
@@ -58,6 +66,16 @@ _one_huge_image = threading.Lock()
 
 class UnreadableImageError(Exception):
     """Its message is the reason."""
+
+
+@dataclass(frozen=True)
+class AsStored(Generic[Small]):
+    """Marks a `shrink` that gets the file's own numbers, whatever its colour profile says."""
+
+    shrink: Callable[[Image.Image], Small]
+
+    def __call__(self, image: Image.Image) -> Small:
+        return self.shrink(image)
 
 
 def name_unreadable(reasons: dict[str, str], limit: int = 20) -> str:
@@ -92,6 +110,20 @@ def _check_size(size: int) -> None:
         raise UnreadableImageError(f"over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
 
 
+def is_picture(file: IO[bytes]) -> bool:
+    """By its content alone, which needs no optional library."""
+    start = file.read(dicom.START)
+    if dicom.is_dicom(start) or HEIF_START.match(start):
+        return True
+    with suppress(Exception):  # Pillow's readers raise many types
+        return bool(Image.open(file, formats=[kind for kind in FORMATS if kind != "TGA"]))
+    return False
+
+
+def heif_library() -> ModuleType:
+    return optional("pillow_heif", "Reading HEIC photos", "pillow-heif")
+
+
 def decode(source: bytes | Image.Image, shrink: Callable[[Image.Image], Small]) -> Small:
     """What `shrink` makes of the whole picture. A huge one is freed before the next is decoded.
 
@@ -99,15 +131,22 @@ def decode(source: bytes | Image.Image, shrink: Callable[[Image.Image], Small]) 
     """
     data = None if isinstance(source, Image.Image) else source
     with as_unreadable():
-        image = source if isinstance(source, Image.Image) else _open(source)
+        image = source if isinstance(source, Image.Image) else open_image(source)
         if not min(image.size):
             raise ValueError("it has no pixels")
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
+        if data and isinstance(shrink, Crop) and image.format in ("JPEG", "MPO"):
+            image.draft(None, shrink.enough_of(image.size))
 
     def shrunk() -> Small:
         with as_unreadable():
-            picture = _upright_rgb(image, data)
+            profile = None if isinstance(shrink, AsStored) else profile_of(image)
+            picture = _upright(image, data)
+            if isinstance(shrink, Crop) and picture.mode == "RGB":
+                picture.info["icc_profile"] = profile  # it converts the few pixels that it keeps
+            else:
+                picture = in_srgb(picture, profile)
         return shrink(picture)
 
     if image.width * image.height <= HUGE_PIXELS:
@@ -119,6 +158,14 @@ def decode(source: bytes | Image.Image, shrink: Callable[[Image.Image], Small]) 
         ThreadPoolExecutor(1) as thread,
     ):
         return thread.submit(shrunk).result()
+
+
+def as_png(data: bytes) -> bytes:
+    """A file that gives the same picture, and holds nothing else."""
+    with as_unreadable():
+        image = open_image(data)
+        image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def from_array(pixels: np.ndarray) -> Image.Image:
@@ -136,7 +183,7 @@ def from_array(pixels: np.ndarray) -> Image.Image:
 
 def _from_16_bits(levels: np.ndarray, alpha: np.ndarray | None) -> Image.Image:
     """`levels` [H, W, 1 or 3], and the high bytes of `alpha` [H, W, 1]."""
-    pixels = _to_8_bits(levels)
+    pixels = to_8_bits(levels)
     if alpha is None:
         return from_array(pixels)
     if (opaque := alpha.max()) in (3, 15, 63):
@@ -153,11 +200,24 @@ def as_unreadable() -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many types
-        raise UnreadableImageError(str(error) or type(error).__name__) from error
+        reason = " ".join(str(error).split())  # libheif's end in a line break
+        raise UnreadableImageError(reason or type(error).__name__) from error
 
 
-def _open(data: bytes) -> ImageFile.ImageFile:
-    file = Image.open(io.BytesIO(data), formats=list(FORMATS))
+def open_image(data: bytes) -> ImageFile.ImageFile:
+    """No pixel is decoded yet. Nothing is added to Pillow's registry, which the process shares."""
+    if dicom.is_dicom(data):  # first, since it may start as a TIFF does
+        file = dicom.DicomImage(io.BytesIO(data))
+    elif HEIF_START.match(data):
+        file = heif_library().HeifImageFile(io.BytesIO(data))
+    else:
+        return _with_true_layout(Image.open(io.BytesIO(data), formats=list(FORMATS)))
+    if Image.MAX_IMAGE_PIXELS and file.width * file.height > 2 * Image.MAX_IMAGE_PIXELS:
+        raise ValueError(f"its size exceeds the limit of {2 * Image.MAX_IMAGE_PIXELS:,} pixels")
+    return file
+
+
+def _with_true_layout(file: ImageFile.ImageFile) -> ImageFile.ImageFile:
     if file.mode not in ("RGB", "RGBA", "F", "I") or not file.tile:
         return file
     first: Any = file.tile[0]
@@ -172,24 +232,27 @@ def _open(data: bytes) -> ImageFile.ImageFile:
     return file
 
 
-def _upright_rgb(file: Image.Image, data: bytes | None) -> Image.Image:
-    """Without its `data`, the image is a caller's, and is not changed."""
+def _upright(file: Image.Image, data: bytes | None) -> Image.Image:
+    """Opaque, in 8-bit grey, RGB or CMYK. Without its `data`, a caller's image is not changed."""
     layout = _raw_mode(file) if data else ""
     image = ImageOps.exif_transpose(file, in_place=bool(data)) or file
     if data and file.mode in ("RGB", "RGBA") and ";16" in layout:
         high = np.asarray(image)  # [H, W, 3 or 4]
         levels = high[..., :3].astype(np.uint16) << 8 | _low_bytes(data)
         image = _from_16_bits(levels, high[..., 3:] if file.mode == "RGBA" else None)
+    elif file.format == "HEIF" and file.mode == "I;16":  # its 10 or 12 bits come as the high ones
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif file.mode == "F" or file.mode.startswith("I"):
         # Pillow takes TIFF's unsigned 32 bits as signed, and heeds "white is zero" only at 8 bits.
         levels = np.asarray(image).view(np.uint32) if layout == "I;32N" else np.asarray(image)
-        image = Image.fromarray(_to_8_bits(levels))
+        image = Image.fromarray(to_8_bits(levels))
         if file.format == "TIFF" and file.getexif().get(Tag.PhotometricInterpretation) == 0:
             image = ImageOps.invert(image)
+    mode = image.mode if image.mode == "CMYK" else "L" if image.mode in ("L", "LA") else "RGB"
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _raw_mode(file: Any) -> str:
@@ -200,7 +263,7 @@ def _raw_mode(file: Any) -> str:
 
 def _low_bytes(data: bytes) -> np.ndarray:
     """Of 16-bit colour, Pillow keeps the high bytes. Told the other byte order, it keeps these."""
-    file = _open(data)
+    file = open_image(data)
     bands, order = _raw_mode(file).split(";")
     # Grey with alpha has no other order. Read as four 8-bit bands, its second is the one.
     mode, kept = (
@@ -212,39 +275,3 @@ def _low_bytes(data: bytes) -> np.ndarray:
     ]
     ImageOps.exif_transpose(file, in_place=True)
     return np.asarray(file)[..., kept]
-
-
-def _to_8_bits(deep: np.ndarray) -> np.ndarray:
-    """Scale by the depth in use, such as 12 bits in a 16-bit file, or else by the range in use."""
-    darkest, brightest = _range_in_use(deep)
-    black, white = 0.0, next((white for white in WHITES if white >= brightest), brightest)
-    if darkest < brightest:
-        if darkest < 0 or darkest > 0.75 * brightest:  # signed, or on an offset as in kelvins
-            black, white = darkest, brightest
-        elif brightest < white / 2:
-            white = brightest
-    if deep.dtype.kind != "f" and black == 0 and white in WHITES[1:]:
-        return (deep.clip(0, int(white)) >> (int(white).bit_length() - 8)).astype(np.uint8)
-    levels = np.nan_to_num(deep.astype(np.float32), copy=False, nan=black)
-    np.clip(levels, black, white, out=levels)
-    levels -= black
-    levels *= 255 / (white - black)
-    return np.rint(levels, out=levels).astype(np.uint8)
-
-
-def _range_in_use(deep: np.ndarray) -> tuple[float, float]:
-    """The darkest and brightest level, apart from hot pixels and the padding of scans."""
-    levels = deep.ravel()
-    if len(levels) > LEVELS_SAMPLED:
-        levels = np.random.default_rng(0).choice(levels, LEVELS_SAMPLED)
-    levels = np.sort(levels[np.isfinite(levels)]).astype(np.float64)
-    if np.count_nonzero(np.diff(levels)) < FEW_LEVELS:
-        finite = deep[np.isfinite(deep)]
-        return (float(finite.min()), float(finite.max())) if len(finite) else (0, 0)
-    # Padding and saturation may fill much of an image, but each has one level.
-    levels = levels[(levels > levels[0]) & (levels < levels[-1])]
-    rare = len(levels) // 200 + 1
-    low, high = levels[rare], levels[-1 - rare]
-    if low < high:
-        levels = levels[(levels >= 2 * low - high) & (levels <= 2 * high - low)]
-    return float(levels[0]), float(levels[-1])

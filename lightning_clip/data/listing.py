@@ -9,6 +9,7 @@ import pandas as pd
 
 from lightning_clip.config.run import DataConfig
 from lightning_clip.data.dataset import OWN_COLUMNS
+from lightning_clip.data.pixels import dicom
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS
 from lightning_clip.data.tables import find_column, need_column
 from lightning_clip.utils.console import log
@@ -60,14 +61,18 @@ def unreserved(column: str) -> str:
 def with_roles(table: pd.DataFrame, data: DataConfig, source: Path | str) -> pd.DataFrame:
     """A user's columns, with those that the config names as `label`, `attribute` and `split`."""
     chosen = {}
+    later = [name for name in dicom.COLUMNS if not find_column(table.columns, name)]  # patients.py
     for role, name in data.columns.items():
+        if role == "attribute" and find_column(later, name):
+            continue
         if name != role:
             chosen[role] = need_column(table, name, source, f"Set data.{role}_column.")
         elif found := find_column(table.columns, name):
             chosen[role] = found
     used = [column for column in chosen.values() if column != data.unit]
     for part, name in data.attribute_parts.items():
-        chosen[part] = need_column(table, name, source, "Set data.attribute_column.")
+        if not find_column(later, name):
+            chosen[part] = need_column(table, name, source, "Set data.attribute_column.")
     further = table.drop(columns=used).rename(columns=unreserved)
     return further.assign(**{role: table[column] for role, column in chosen.items()})
 

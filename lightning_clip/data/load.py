@@ -19,11 +19,13 @@ from lightning_clip.data.audited import audit_bins
 from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import (
     OWN_COLUMNS,
+    PATIENT,
     UNDRAWN,
     Copies,
     Dataset,
     copies_in,
     further_columns,
+    has_patients,
 )
 from lightning_clip.data.labels import label_indices
 from lightning_clip.data.listing import Listing, check_images
@@ -37,6 +39,7 @@ from lightning_clip.data.more_labels import (
     with_own_labels,
 )
 from lightning_clip.data.one_hot import with_one_hot_labels
+from lightning_clip.data.patients import renumbered
 from lightning_clip.data.predictions import index_predictions
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.splits import (
@@ -90,6 +93,8 @@ def listing_to_pack(config: Config) -> Listing:
     table, _ = _with_splits(listing.table, listing.source, config)
     table = _sampled(table, config)
     table = table.drop(columns=["unit", OWN_LABEL, ANSWERED, SPARE], errors="ignore")
+    if has_patients(table):
+        table[PATIENT] = renumbered(table[PATIENT])
     for role, names in (("label", listing.classes), ("attribute", listing.attributes)):
         table[role] = pd.array([*names, ""], dtype="str")[table[role].to_numpy()]
     return replace(listing, table=table)

@@ -18,7 +18,7 @@ SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 UNSUPPORTED_IMAGES = frozenset(
     """
     .3fr .arw .cr2 .cr3 .dng .erf .iiq .nef .nrw .orf .pef .raf .raw .rw2 .sr2 .srw
-    .dcm .eps .exr .heic .heif .hif .jxl .nii .pdf .svg
+    .eps .exr .jxl .nii .pdf .svg
     """.split()  # noqa: SIM905
 )
 MAX_EXPANSIONS = 100_000

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lightning_clip.config.run import DataConfig
 from lightning_clip.config.section import SPLITS
-from lightning_clip.data.dataset import UNDRAWN
+from lightning_clip.data.dataset import NO_ID, PATIENT, UNDRAWN, has_patients
 from lightning_clip.data.labels import is_blank
 from lightning_clip.data.listing import Listing, name_rows, unreserved
 from lightning_clip.data.locations import SPLIT_NAMES
@@ -21,8 +21,12 @@ FILLED_FIRST = ("test", "train", "val")  # so that the smallest groups are still
 
 
 def unit_names(table: pd.DataFrame, source: Path | str, data: DataConfig) -> pd.Series:
-    """Each row's `data.unit`, or "" if it has none."""
-    if data.unit is None:
+    """Each row's `data.unit`, or else its patient; "" if it has none."""
+    if data.unit is None and has_patients(table):
+        patients = table[PATIENT].fillna("").replace(NO_ID, "")
+        if patients[patients != ""].nunique() > 1:  # anonymisers may give all files one id
+            return patients
+    if data.unit is None or (data.unit == "key" and unreserved("key") not in table):
         return pd.Series("", table.index, dtype="str")
     column = need_column(table, unreserved(data.unit), source, "Set data.unit.")
     values = table[column].astype("str")
@@ -70,10 +74,13 @@ def _refuse_shared_units(
         is_first = units == shared[0]
         rows = listing.table[is_first].groupby(splits[is_first])
         places = " and ".join(f"{name_rows(part, 1)} in {split}" for split, part in rows)
+        unit = data.unit or "patient"
+        who = f"a {unit}" if has_patients(listing.table) else f"{unit} {some(shared)}"
         raise UserError(
-            f"{listing.source}: {data.unit} {some(shared)} is in {data.evaluate} and in another "
-            f"split, as with {places}. Move each {data.unit} to one split, or drop the split "
-            "column to have one drawn."
+            f"{listing.source}: {who} is in {data.evaluate} and in another split, as with "
+            f"{places}. Move each {unit} to one split, or drop the split column to have one drawn."
+            + " To ignore the patients, set data.unit to key."
+            * (data.unit is None)
         )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
-from lightning_clip.data.dataset import Copies
+from lightning_clip.data.dataset import Copies, has_patients
 from lightning_clip.data.more_labels import ANSWERED, flagged
 from lightning_clip.data.predictions import predicted_in
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
@@ -59,6 +59,11 @@ class Encoded:
 
     def rows(self, splits: Iterable[str]) -> Tensor:
         return torch.from_numpy(np.flatnonzero(self.table["split"].isin(list(splits))))
+
+    def shown_key(self, row: int) -> str:
+        """For a page, which is passed on. A DICOM file's name is often made from ids and dates."""
+        is_scan = has_patients(self.table.iloc[[row]])
+        return "DICOM file" if is_scan else self.table["key"].iat[row]
 
     def column(self, name: str, rows: Tensor) -> Tensor:
         """label, attribute or unit."""
@@ -139,7 +144,10 @@ class Run:
 
     @property
     def shows_images(self) -> bool:
-        return self.config.report.images and self.data.has_pictures
+        """On its pages. A scan may have the patient's name burned into its pixels."""
+        chosen = self.config.report.images
+        is_wanted = not has_patients(self.data.table) if chosen == "auto" else bool(chosen)
+        return is_wanted and self.data.has_pictures
 
     def predictions(self) -> dict[str, np.ndarray]:
         """[evaluated rows] for each method and prediction column: the index of the class."""

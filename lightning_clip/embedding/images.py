@@ -26,7 +26,6 @@ from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.versions import DECODING_VERSION
 
 Read = tuple[pd.DataFrame, Tensor, pd.DataFrame]
 """The readable rows, their embeddings [N, D], and the rows that were skipped."""
@@ -92,7 +91,7 @@ class ImageEmbeddings:
         self.config = config
         self.backbone = backbone
         self.ranks = ranks
-        identity = backbone.identity | {"precision": ranks.precision, "decoding": DECODING_VERSION}
+        identity = backbone.identity | {"precision": ranks.precision, "decoding": backbone.decoding}
         if not config.trainer.fast_path:
             identity["fast_path"] = False
         elif backbone.float32_layers and ranks.precision != "32-true":

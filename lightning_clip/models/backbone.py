@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from lightning_clip.config.run import ModelConfig
+from lightning_clip.data.decoding import AsStored
 from lightning_clip.models.fast import Swaps
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.importing import import_large
+from lightning_clip.utils.versions import DECODING_VERSION, EARLIER_DECODING
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Preprocessing:
     crop: Callable[[Image], Tensor]  # RGB -> uint8 [3, H, W]; picklable
     scale: Sequence[float]  # [3]; the model takes pixel * scale + offset
     offset: Sequence[float]  # [3]
+    library_crop: Callable[[Image], Tensor] | None = None  # where `crop` is a quicker one of ours
 
 
 def linear_form(mean: Sequence[float], std: Sequence[float]) -> tuple[list[float], list[float]]:
@@ -38,6 +41,9 @@ class Backbone(ABC):
     """What a text's embedding depends on besides `identity` and its tokens."""
 
     preprocessing: Preprocessing
+
+    decoding: int = DECODING_VERSION
+    """The version of the way from a file to pixels."""
 
     max_tokens: int  # of one text
 
@@ -89,7 +95,21 @@ def load_backbone(
         module = import_large(f"{__package__}.from_open_clip")
         backbone = module.OpenClipBackbone(config, cache_dir, fitted_on)
     backbone.arguments = config, cache_dir, fitted_on
+    if fitted_on is not None and "decoding" not in fitted_on:
+        _keep_earlier_pixels(backbone)
     return backbone
+
+
+def _keep_earlier_pixels(backbone: Backbone) -> None:
+    """Up to 0.4.0, images were decoded whole, without profiles, and resized by the library."""
+    steps = backbone.preprocessing
+    backbone.preprocessing = replace(steps, crop=AsStored(steps.library_crop or steps.crop))
+    backbone.decoding = EARLIER_DECODING
+
+
+def as_fitted_on(identity: dict[str, object]) -> dict[str, object]:
+    """What a new classifier keeps of its backbone."""
+    return identity | {"decoding": DECODING_VERSION}
 
 
 def _refuse_unused(config: ModelConfig) -> None:

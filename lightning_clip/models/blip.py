@@ -11,12 +11,12 @@ from typing import Any, Self
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from PIL.Image import Image
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from lightning_clip.config.load import load_config
 from lightning_clip.config.run import BlipConfig
+from lightning_clip.data.pixels.resizing import Crop
 from lightning_clip.models.backbone import linear_form
 from lightning_clip.models.base import ImageModule, Images, InFloat32, Normalise
 from lightning_clip.models.blip_swaps import ImageAttention, swap_blip
@@ -104,7 +104,7 @@ class BlipCaptioner(ImageModule):
         head.decoder = InFloat32(float32_copy(head.decoder))  # untied from the embedding table
 
         size = config.resolution or files.resolution
-        self.preprocess = partial(squash, size=size)
+        self.preprocess = Crop(size, squashes=True)
         processor = load_part(transformers.BlipImageProcessor, folder)
         scale, offset = linear_form(processor.image_mean, processor.image_std)
         self.normalise = InFloat32(Normalise(scale, offset))
@@ -197,14 +197,6 @@ class BlipCompleter(BlipCaptioner):
 
     def predict_step(self, batch: Images, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         return self.complete(batch)
-
-
-def squash(image: Image, size: int) -> Tensor:
-    """BLIP sees the whole picture, stretched to a square."""
-    from torchvision.transforms import v2  # slow to import, and only BLIP needs it
-
-    pixels = v2.functional.pil_to_tensor(image)
-    return v2.functional.resize(pixels, [size, size], v2.InterpolationMode.BICUBIC, antialias=True)
 
 
 @contextmanager

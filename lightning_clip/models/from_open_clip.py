@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torchvision.transforms import Compose, PILToTensor
 
 from lightning_clip.config.run import ModelConfig
+from lightning_clip.data.pixels.resizing import Crop
 from lightning_clip.models.backbone import Backbone, Preprocessing, linear_form
 from lightning_clip.models.clip_swaps import RESNET_FLOAT32_LAYERS, swap_resnet, swap_transformer
 from lightning_clip.models.fast import Swaps
@@ -203,4 +204,9 @@ class _SkipRandomWeights(TorchFunctionMode):
 def _preprocessing(settings: PreprocessCfg) -> Preprocessing:
     *geometry, _to_tensor, _normalise = image_transform_v2(settings, is_train=False).transforms
     crop = Compose([*geometry, PILToTensor()])
-    return Preprocessing(crop, *linear_form(settings.mean, settings.std))
+    colours, (_, height, width) = linear_form(settings.mean, settings.std), settings.input_size
+    if height != width or settings.resize_mode not in ("shortest", "squash"):
+        return Preprocessing(crop, *colours)
+    interpolation = "bilinear" if settings.interpolation == "bilinear" else "bicubic"
+    quick = Crop(height, interpolation, squashes=settings.resize_mode == "squash")
+    return Preprocessing(quick, *colours, library_crop=crop)

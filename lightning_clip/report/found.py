@@ -49,8 +49,10 @@ def _pictures(data: Encoded, found: Found, names: list[str]) -> dict[str, list[t
     """The key and the thumbnail of each group's typical images."""
     rows = {name: found.examples[found.names.index(name)][:EXAMPLES] for name in names}
     wanted = [[(row, gallery.SIDE) for row in typical] for typical in rows.values()]
-    uris, keys = gallery.thumbnails(data.picture, wanted), data.table["key"]
+    uris = gallery.thumbnails(data.picture, wanted)
     return {
-        name: [(keys.iat[row], uris[row, side]) for row, side in images if (row, side) in uris]
+        name: [
+            (data.shown_key(row), uris[row, side]) for row, side in images if (row, side) in uris
+        ]
         for name, images in zip(rows, wanted, strict=True)
     }

@@ -6,6 +6,7 @@ from pathlib import PurePath
 import numpy as np
 
 from lightning_clip.config.section import SPLITS
+from lightning_clip.data.dataset import has_patients
 from lightning_clip.data.locations import last_part
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.finding.found import Found
@@ -56,7 +57,7 @@ def _source(run: Run) -> Json:
         "data": last_part(data.source or ""),
         "table": last_part(data.metadata) if data.metadata else None,
         "splits": {split: sizes[split] for split in SPLITS if split in sizes},
-        "unit": data.unit,
+        "unit": data.unit or ("patient" if has_patients(run.data.table) else None),
         "sample": data.max_per_group,
         "model": model + tag,
         "prompts": {name: (texts[:PROMPTS], len(texts[PROMPTS:])) for name, texts in prompts},
@@ -98,7 +99,7 @@ def _about(data: Encoded, row: int) -> Json:
     names += [data.task.attributes[attribute]] if attribute >= 0 else []
     captions = data.captions.texts[row] if data.captions else None
     return {
-        "key": data.table["key"].iat[row],
+        "key": data.shown_key(row),
         "group": "/".join(names),
         "label": names[0] if label >= 0 else None,
         "caption": captions[0] if captions else None,

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from lightning_clip.config.load import dump_config
 from lightning_clip.config.run import Config
+from lightning_clip.data.dataset import has_patients
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.finding.found import Found
 from lightning_clip.metrics.audit import audited_cells
@@ -118,7 +119,7 @@ def log_run(run: Run, metrics: Json) -> None:
         return
     with TemporaryDirectory() as scratch:
         folder = run.config.output_dir
-        if not run.config.wandb.images:
+        if not run.config.wandb.images or has_patients(run.data.table):
             folder = Path(scratch)
             write_results(run, _without_causes(metrics), folder, anonymous=True)
         entry = tracking.Entry(

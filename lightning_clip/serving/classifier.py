@@ -22,6 +22,7 @@ from lightning_clip.methods.parts.rows import generator
 from lightning_clip.methods.registry import is_built_in, method_name
 from lightning_clip.methods.running import MethodError, blamed, score_method
 from lightning_clip.methods.storage import put_together, take_apart
+from lightning_clip.models.backbone import as_fitted_on
 from lightning_clip.serving.parts import Part, pack_parts, unpack_parts
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest, digest_content
@@ -57,7 +58,9 @@ class Classifier:
         if run.data.captions is not None:  # new images have no labels by which `auto` could choose
             blip = config.blip.model_copy(update={"preambles": run.data.captions.preambles})
             config = config.model_copy(update={"blip": blip})
-        return cls(run.methods[name], config, run.data.backbone, run.data.embeddings.shape[1])
+        return cls(
+            run.methods[name], config, as_fitted_on(run.data.backbone), run.data.embeddings.shape[1]
+        )
 
     def part(self, kind: type[P]) -> P | None:
         return next((part for part in self.parts if isinstance(part, kind)), None)

@@ -145,7 +145,9 @@ def test_a_second_run_decodes_only_what_is_new(root, sets, monkeypatch):
     scene(0).save(root / "b.jpg")
     assert sets() == [["a.png", "b.jpg"]]
     read, original = [], search.read_source
-    monkeypatch.setattr(search, "read_source", lambda path: read.append(path.name) or original(path))
+    monkeypatch.setattr(
+        search, "read_source", lambda path: read.append(path.name) or original(path)
+    )
     assert sets() == [["a.png", "b.jpg"]] and not read
     scene(1).save(root / "b.jpg")
     assert sets() == [["a.png"], ["b.jpg"]] and read == ["b.jpg"]

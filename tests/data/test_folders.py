@@ -13,7 +13,7 @@ from lightning_clip.utils.errors import UserError
 
 def test_split_and_class_folders(root, touch, load, named, notes):
     touch(root, "train/cat/a.jpg", "Valid/dog/deep/b.PNG", "test/dog/c.webp", "test/d.jpg")
-    touch(root, "train/cat/._a.jpg", "train/cat/notes.txt", "test/dog/e.heic", "spare/f.jpg")
+    touch(root, "train/cat/._a.jpg", "train/cat/notes.txt", "test/dog/e.nef", "spare/f.jpg")
     assert named(load(root)) == {
         "train/cat/a.jpg": ("cat", None, "train"),
         "Valid/dog/deep/b.PNG": ("dog", None, "val"),
@@ -21,7 +21,7 @@ def test_split_and_class_folders(root, touch, load, named, notes):
         "test/d.jpg": (None, None, "test"),
     }
     assert "spare/f.jpg" in notes.text
-    assert ".heic" in notes.text
+    assert ".nef" in notes.text
 
 
 def test_class_folders_go_by_name_not_by_order(root, touch, load):
@@ -160,11 +160,11 @@ def test_one_such_folder_among_classes_is_named(root, touch, load, notes):
 
 def test_every_picture_is_read_or_counted(root, touch, configure, notes):
     read = ["cat/a.jpe", "cat/b.jp2", "cat/c.mpo", "dog/IMG.2024", "dog/d.tga", "dog/scan"]
-    counted = ["cat/e.HEIC", "cat/f.arw", "dog/IM0001", "dog/g.nii.gz"]
+    counted = ["cat/e.CR2", "cat/f.arw", "dog/IM0001", "dog/g.nii.gz"]
     touch(root, *read, *counted, "loose.jpg", "dog/README", "dog/notes.txt")
     for name in ("dog/IMG.2024", "dog/scan"):
         Image.new("RGB", (4, 4)).save(root / name, "JPEG")
-    (root / "dog/IM0001").write_bytes(bytes(128) + b"DICM")
+    (root / "dog/IM0001").write_bytes(bytes(128) + b"SCAN")
     listing = read_listing(configure(root))
     assert listing.table["key"].tolist() == read
     assert listing.left_out == {
@@ -178,11 +178,11 @@ def test_every_picture_is_read_or_counted(root, touch, configure, notes):
 
 
 def test_images_that_the_table_does_not_list_are_counted(root, touch, configure, tmp_path):
-    touch(root, "a.jpg", "b.jpg", "more/c.jpg", "d.heic")
+    touch(root, "a.jpg", "b.jpg", "more/c.jpg", "d.nef")
     (tmp_path / "link").symlink_to(root)
     (root / "metadata.csv").write_text(f"file,label\na.jpg,cat\n{tmp_path}/link/b.jpg,dog")
     for config in (configure(root), configure(metadata=str(root / "metadata.csv"))):
-        assert read_listing(config).left_out == {"not in the table": ["d.heic", "more/c.jpg"]}
+        assert read_listing(config).left_out == {"not in the table": ["d.nef", "more/c.jpg"]}
 
 
 def test_what_shards_leave_out_is_counted(root, touch, write_shard, configure):

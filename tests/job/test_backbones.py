@@ -33,6 +33,8 @@ from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.digests import digest
 from lightning_clip.utils.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("pillows_filter")
+
 TEXTS = ["a photo of a cat", "dog", "a photo of a dog , a dog"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "photo", "of", "cat", "dog", ","]
 VIT = {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16, "layers": 2}

@@ -20,6 +20,8 @@ from lightning_clip.config.run import ModelConfig
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.fast import FusedLinear, _runs_on_onednn
 
+pytestmark = pytest.mark.usefixtures("pillows_filter")
+
 RESNET = {"image_size": 64, "width": 8, "head_width": 16, "layers": [1, 1, 1, 1]}
 TIMM = {"image_size": 160, "timm_model_name": "test_vit", "timm_pool": "avg", "timm_proj": "linear"}
 TOWERS = {"vit": {}, "resnet": {"vision_cfg": RESNET}, "timm": {"vision_cfg": TIMM}}

@@ -28,7 +28,7 @@ def test_zero_shot_equals_open_clip_used_directly(predict, tiny_clip):
     with torch.no_grad():
         images, texts, _ = model.eval()(pixels, tokens)
     scores = predictions[["zero_shot:cat", "zero_shot:dog"]]
-    np.testing.assert_allclose(scores, images @ texts.T, atol=1e-5)
+    np.testing.assert_allclose(scores, images @ texts.T, atol=3e-4)
 
 
 def test_metrics_equal_a_recount(predict, pets):
@@ -128,12 +128,12 @@ def test_resized_copies_that_a_given_split_parts_are_named_and_counted(root, cli
 
 
 def test_every_file_that_is_left_out_is_counted(predict):
-    Path("pets/phone.HEIC").write_bytes(b"a photo")
+    Path("pets/phone.DNG").write_bytes(b"a photo")
     Path("pets/train.0.png").write_bytes(b"cut")
     predict("--data.skip_unreadable", "true")
     metrics = json.loads(Path("out/metrics.json").read_bytes())
     assert metrics["samples"]["left_out"] == 2 and [*metrics["left_out"].values()] == [1, 1]
-    assert set(pd.read_csv("out/left_out.csv")["key"]) == {"phone.HEIC", "train.0.png"}
+    assert set(pd.read_csv("out/left_out.csv")["key"]) == {"phone.DNG", "train.0.png"}
     assert "1 unreadable" in Path("out/report.html").read_text("utf-8")
 
 

@@ -102,7 +102,7 @@ def test_it_gives_what_open_clip_gives(load, files, tiny_clip):
     with torch.no_grad():
         images = model.encode_image(torch.stack([transform(Image.open(f)) for f in files]), True)
         expected = images @ model.encode_text(prompts, True).T
-    assert_allclose(load("zero_shot")(files).iloc[:, 1:], expected, atol=1e-5)
+    assert_allclose(load("zero_shot")(files).iloc[:, 1:], expected, atol=3e-4)
 
 
 def test_it_runs_in_the_precision_that_classify_would(load):

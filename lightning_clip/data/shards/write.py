@@ -1,4 +1,4 @@
-"""Writing images into shards, byte for byte: the cache's own, and those that `pack` exports."""
+"""Writing images into shards: the cache's own, and those that `pack` exports."""
 
 import json
 import tarfile
@@ -17,11 +17,13 @@ from lightning_clip.data.decoding import (
     HOW_TO_SKIP,
     IMAGE_SUFFIXES,
     UnreadableImageError,
+    as_png,
     name_unreadable,
     read_file,
 )
 from lightning_clip.data.listing import Listing
 from lightning_clip.data.locations import suffix_of
+from lightning_clip.data.pixels.dicom import is_dicom
 from lightning_clip.data.shards.in_place import addressed_in_place, file_key
 from lightning_clip.data.shards.index import (
     ADDRESS_COLUMNS,
@@ -60,6 +62,12 @@ def image_member(image: Source, name: str = "") -> Sample:
     if suffix not in IMAGE_SUFFIXES:
         suffix = next((s for start, s in SIGNATURES.items() if data.startswith(start)), ANY_IMAGE)
     return {suffix[1:]: data}
+
+
+def without_header(member: Sample) -> Sample:
+    """Shards are passed on, so a DICOM file becomes a PNG of its picture."""
+    (data,) = member.values()
+    return {"png": as_png(data)} if is_dicom(data) else member
 
 
 def write_shards(samples: Iterable[Sample], paths: Iterator[Path]) -> dict[Path, int]:
@@ -225,7 +233,7 @@ def _samples(
     ):
         bar.update()
         try:
-            image = image_member(source, row["key"])
+            image = without_header(image_member(source, row["key"]))
         except UnreadableImageError as error:
             faults[row["key"]] = str(error)
         else:

@@ -13,6 +13,8 @@ from lightning_clip.data.archives import several_archives
 from lightning_clip.data.layouts import is_columnar
 from lightning_clip.data.listing import Listing, file_columns, mostly_missing, warn_left_out
 from lightning_clip.data.locations import Files, is_shard, is_url, is_zip
+from lightning_clip.data.patients import with_headers
+from lightning_clip.data.pixels.dicom import folder_of_index
 from lightning_clip.data.sources import class_folders, hugging_face, known, shards, table_of_files
 from lightning_clip.data.sources.opening import (
     open_location,
@@ -45,7 +47,8 @@ def read_listing(config: Config) -> Listing:
             _read_files(opened, root) if isinstance(opened, Files) else _read_any(opened, root)
         )
     source = without_cache(listing.source, config.cache_dir)
-    return replace(listing, source=source, left_out=warn_left_out(source, listing.left_out))
+    listing = with_headers(replace(listing, source=source), config)
+    return replace(listing, left_out=warn_left_out(source, listing.left_out))
 
 
 def _label_of_samples(root: Root) -> str | None:
@@ -102,7 +105,7 @@ def _find_root(config: Config) -> Root:
             )
         return Root(str(path.parent), path, config)
     if data.root:
-        return Root(data.root, table, config)
+        return Root(folder_of_index(data.root), table, config)
     if data.dataset:
         return Root(str(known.folder_of(data.dataset, data.url, config.cache_dir)), table, config)
     if table:

@@ -3,15 +3,15 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from PIL import Image
-
 from lightning_clip.config.run import Config, DataConfig
-from lightning_clip.data.decoding import FORMATS
+from lightning_clip.data.decoding import is_picture
 from lightning_clip.data.locations import is_image, is_unsupported_image, suffix_of
+from lightning_clip.data.pixels import dicom
 from lightning_clip.data.tables import TABLE_SUFFIXES, is_table
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
@@ -120,16 +120,13 @@ def sort_files(folder: Path, names: Iterable[str]) -> Contents:
 
 def _sort_by_content(name: str, found: Contents) -> None:
     """Downloads and scanners give images any suffix, or none. Text files are no pictures."""
-    path = found.folder / name
-    try:
-        with path.open("rb") as file:
-            if b"\0" not in file.read(1024):
-                return
-        Image.open(path, formats=[kind for kind in FORMATS if kind != "TGA"]).close()
-    except Exception:  # Pillow's readers raise many types
-        found.unsupported.append(name)
-    else:
-        found.images.append(name)
+    kind = found.unsupported
+    with suppress(OSError), (found.folder / name).open("rb") as file:
+        if b"\0" not in file.read(1024) or PurePosixPath(name).name.upper() == dicom.INDEX_FILE:
+            return
+        file.seek(0)
+        kind = found.images if is_picture(file) else kind
+    kind.append(name)
 
 
 def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[str]:

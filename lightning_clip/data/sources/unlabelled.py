@@ -10,6 +10,8 @@ from lightning_clip.config.section import absolute
 from lightning_clip.data.layouts import is_columnar
 from lightning_clip.data.listing import paths_under, warn_left_out
 from lightning_clip.data.locations import Files, public
+from lightning_clip.data.patients import only_images
+from lightning_clip.data.pixels.dicom import folder_of_index
 from lightning_clip.data.sources import hugging_face
 from lightning_clip.data.sources.opening import (
     open_location,
@@ -41,7 +43,7 @@ def list_unlabelled(
     parts, data = list[pd.DataFrame](), data or DataConfig()
     with own_names(cache_dir):
         for where in locations:
-            parts += _list(absolute(str(where)), cache_dir, data)
+            parts += _list(folder_of_index(absolute(str(where))), cache_dir, data)
     if not parts:
         raise UserError("No images were given. Name image files, folders or shards.")
     table = pd.concat(parts, ignore_index=True)
@@ -52,7 +54,10 @@ def list_unlabelled(
         {o: without_cache(o, cache_dir) for o in table["origin"].unique()}
     )
     table["key"] = table["key"].mask(shared, origins + "/" + table["key"])
-    return table.drop(columns="origin")
+    source = public(str(locations[0])) + " and the rest" * (len(locations) > 1)
+    table, left_out = only_images(table, source, cache_dir, data.skip_unreadable)
+    warn_left_out(source, left_out)
+    return table.drop(columns="origin").reset_index(drop=True)
 
 
 def _list(location: str, cache_dir: Path, data: DataConfig) -> list[pd.DataFrame]:

@@ -1,0 +1,1 @@
+"""The steps of `decoding`: bit depths, colour profiles, DICOM, and resizing."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .geometry import log_map, unit_rows
+from .geometry import log_map
 from .rules import Metric
 
 _MAP_ELEMENTS = 2**19  # float64 values mapped at a time
@@ -102,7 +102,9 @@ def _map_in_place(bank: Bank) -> None:
     pieces = list(spans(bank.width, _MAP_ELEMENTS // bank.means.shape[1]))
 
     def units(rows: slice) -> Tensor:
-        return unit_rows(bank.points[:, rows].double()).nan_to_num_(0.0)  # padding stays zero
+        points = bank.points[:, rows].double()  # whose squares neither overflow nor vanish
+        lengths = torch.linalg.vector_norm(points, dim=2, keepdim=True)
+        return points.div_(lengths.clamp_min_(1e-300))  # padding stays zero
 
     if bank.metric == "chord":
         for rows in pieces:

@@ -20,22 +20,25 @@ class Density(PerGroup):
     k: Tensor  # [G] neighbours that count: min(k, size - 1)
     kdist: Tensor  # [G, n] each reference's own k-distance
     weight: Tensor  # [G, n] 1 / kdist for SLOF, local reachability density for LOF
+    all_count: bool = False  # whether every group's k is known to be `max_k`
 
     def score(self, distances: Tensor, indices: Tensor) -> Tensor:
         """[N, G] scores from at least `max_k` neighbours [N, G, K], listed nearest first."""
+        k = None if self.all_count and distances.shape[2] == self.max_k else self.k
         if self.estimator == "knn":
-            return _kth(distances, self.k)
-        weight = _mean_of_first(_look_up(self.weight, indices), self.k)
+            return _kth(distances, k)
+        weight = _mean_of_first(_look_up(self.weight, indices), k)
         if self.estimator == "slof":
-            return weight * _kth(distances, self.k)
-        return weight * _mean_reach(distances, indices, self.kdist, self.k)
+            return weight * _kth(distances, k)
+        return weight * _mean_reach(distances, indices, self.kdist, k)
 
 
 def fit_density(bank: Bank, estimator: Estimator, k: int) -> Density:
     """Measure each reference against its own group, in float64. Groups need two references."""
     kdist, weight = torch.ones_like(bank.sq_norms), torch.ones_like(bank.sq_norms)
     counts = (bank.sizes - 1).clamp_max(k)
-    density = Density(estimator, min(k, bank.width - 1), counts, kdist, weight)
+    max_k = min(k, bank.width - 1)
+    density = Density(estimator, max_k, counts, kdist, weight, bool((counts == max_k).all()))
     if estimator == "knn":  # it reads neither table, so skip the n^2 work
         return density
 
@@ -52,8 +55,8 @@ def density_from(distances: Tensor, indices: Tensor, k: Tensor, estimator: Estim
     """From each reference's nearest others [n, G, K], of which k [G] count."""
     kdist = _kth(distances, k).T  # [G, n]
     spread = _mean_reach(distances, indices, kdist, k).T if estimator == "lof" else kdist
-    tables = (table.float().contiguous() for table in (kdist, spread.reciprocal()))
-    return Density(estimator, distances.shape[2], k, *tables)
+    kdist, weight = (table.float().contiguous() for table in (kdist, spread.reciprocal()))
+    return Density(estimator, distances.shape[2], k, kdist, weight)
 
 
 def _own_neighbors(bank: Bank, k: int) -> tuple[Tensor, Tensor]:
@@ -72,25 +75,27 @@ def _own_neighbors(bank: Bank, k: int) -> tuple[Tensor, Tensor]:
     return distances.transpose(0, 1), indices.transpose(0, 1)
 
 
-def _kth(distances: Tensor, k: Tensor) -> Tensor:
-    """[N, G, K] -> [N, G] k-distances, with each group's own k [G]."""
+def _kth(distances: Tensor, k: Tensor | None) -> Tensor:
+    """[N, G, K] -> [N, G] k-distances, with each group's own k [G]. None stands for K."""
     return _entry(distances, k).clamp_min(MIN_KDIST)
 
 
-def _mean_reach(distances: Tensor, indices: Tensor, kdist: Tensor, k: Tensor) -> Tensor:
+def _mean_reach(distances: Tensor, indices: Tensor, kdist: Tensor, k: Tensor | None) -> Tensor:
     """[N, G]: the mean of max(dist(p, o), kdist(o)) over p's k neighbours o, which is 1 / lrd."""
     return _mean_of_first(torch.maximum(distances, _look_up(kdist, indices)), k)
 
 
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:
     """[G, n] at `indices` [N, G, K]."""
-    return table.expand(len(indices), -1, -1).gather(2, indices)
+    return table.expand(indices.shape[0], -1, -1).gather(2, indices)
 
 
-def _mean_of_first(values: Tensor, k: Tensor) -> Tensor:
-    return _entry(values.cumsum(2), k) / k
+def _mean_of_first(values: Tensor, k: Tensor | None) -> Tensor:
+    return values.mean(2) if k is None else _entry(values.cumsum(2), k) / k
 
 
-def _entry(values: Tensor, k: Tensor) -> Tensor:
+def _entry(values: Tensor, k: Tensor | None) -> Tensor:
     """values[:, g, k[g] - 1] for every group g."""
+    if k is None:
+        return values.select(2, -1)
     return values.gather(2, (k - 1)[:, None].expand(len(values), -1, 1)).squeeze(2)

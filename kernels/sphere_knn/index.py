@@ -1,5 +1,6 @@
 """The public interface: checks arguments, picks a backend and puts groups back in order."""
 
+import math
 import operator
 import warnings
 from collections.abc import Sequence
@@ -87,9 +88,7 @@ class DensityIndex:
         """
         check_choices(estimator=estimator, backend=backend, mode=mode)
         self._check_queries(queries)
-        return torch.ops.sphere_knn.score(
-            queries.detach(), id(self), len(self.sizes), estimator, backend, mode
-        )
+        return ops.score(queries, self, estimator, backend, mode)
 
     def neighbors(
         self, queries: Tensor, backend: Backend = "auto", mode: Mode = "accurate"
@@ -100,10 +99,7 @@ class DensityIndex:
         """
         check_choices(backend=backend, mode=mode)
         self._check_queries(queries)
-        found = torch.ops.sphere_knn.neighbors(
-            queries.detach(), id(self), len(self.sizes), self.k, backend, mode
-        )
-        return Neighbors(*found)
+        return Neighbors(*ops.neighbors(queries, self, backend, mode))
 
     def score_neighbors(
         self, neighbors: Neighbors, estimator: Estimator = "slof", k: int | None = None
@@ -154,6 +150,9 @@ class DensityIndex:
             distances, indices = torch_backend.neighbors(queries, bank, k)
         if k < self.k:
             distances, indices = pad(distances, (0, self.k - k)), pad(indices, (0, self.k - k))
+        # Mostly nothing is missing or broken. Asking a GPU would make it wait, though.
+        if queries.is_cpu and min(self.sizes) >= self.k and not math.isnan(distances.sum().item()):
+            return distances, indices
         missing = torch.arange(self.k, device=self.device) >= bank.sizes[:, None]  # [G, k]
         broken = distances[..., :1].isnan()
         distances.masked_fill_(missing, torch.inf).masked_fill_(broken, torch.nan)

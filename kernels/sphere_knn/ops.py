@@ -4,6 +4,7 @@ An operator names its index by `id`. Fitting on first use and the choice of back
 out of the trace, where a compiler would break on them or fold the float16 split away.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -29,16 +30,36 @@ _library.define(
 )
 
 
+def score(queries: Tensor, index: "DensityIndex", *options: str) -> Tensor:
+    search = torch.ops.sphere_knn.score if _is_traced() else _score
+    return search(queries.detach(), id(index), len(index.sizes), *options)
+
+
+def neighbors(queries: Tensor, index: "DensityIndex", *options: str) -> tuple[Tensor, Tensor]:
+    search = torch.ops.sphere_knn.neighbors if _is_traced() else _neighbors
+    return search(queries.detach(), id(index), len(index.sizes), index.k, *options)
+
+
+def _is_traced() -> bool:
+    """Other calls go around the operators, whose dispatch takes a fifth of one query's time."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def _score(queries: Tensor, index: int, groups: int, *options: Any) -> Tensor:
-    with torch.autocast(queries.device.type, enabled=False):
+    with _no_autocast(queries.device.type):
         return INDEXES[index]._score(queries, *options)
 
 
 def _neighbors(
     queries: Tensor, index: int, groups: int, k: int, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    with torch.autocast(queries.device.type, enabled=False):
+    with _no_autocast(queries.device.type):
         return INDEXES[index]._neighbors(queries, *options)
+
+
+def _no_autocast(device: str) -> AbstractContextManager:
+    is_on = torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else nullcontext()
 
 
 def _empty_scores(queries: Tensor, index: int, groups: int, *options: str) -> Tensor:

@@ -12,94 +12,89 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import product
+from math import ceil
 from threading import Barrier
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from .bank import Bank, spans
 from .estimators import Density
 from .geometry import log_map, unit_rows
-from .rules import FAR_COSINE, MAX_LENGTH, MIN_LENGTH
-from .selection import smallest_squares, sorts_keys
+from .products import float32_products
+from .rules import FAR_COSINE, KEY_COLUMNS, MAX_LENGTH, MIN_LENGTH
+from .selection import smallest_squares, uses_numpy
+from .shortlist import TILE, Shortlist, format_for
 
 # Distances held at a time: by each sorting thread, by a CPU otherwise, and by an accelerator.
 _THREAD_BLOCK, _CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**22, 2**26
 _MIN_ROWS = 256  # a product with fewer rows is bound by reading the references
+_WIDE_ROWS = 1024  # with large groups, more rows still gain a tenth
+_CPU_TILE = 2**21  # distances in one product, where a block's rows and one group have more
+_FEW_ROWS = 64
+_PROBES = 16  # queries on which a shortlist is tried first
+_MAX_COSINE = 1 - 2**-24  # keeps theta / sin theta from 0 / 0
+
+_shortlists: WeakKeyDictionary[Bank, list[Shortlist]] = WeakKeyDictionary()
 
 
 def score(queries: Tensor, bank: Bank, density: Density) -> Tensor:
     """[N, G] scores."""
+    if _is_small(queries, bank):
+        with true_float32():
+            return density.score(*_search(queries.float(), bank, density.max_k))
     scores = bank.sq_norms.new_empty(len(queries), len(bank))
 
-    def fill(rows: slice, groups: slice) -> None:
-        found = _search(queries[rows], bank[groups], density.max_k)
-        scores[rows, groups] = density[groups].score(*found)
+    def keep(rows: slice, groups: slice, distances: Tensor, indices: Tensor) -> None:
+        scores[rows, groups] = density[groups].score(distances, indices)
 
-    _for_each_block(fill, len(queries), bank)
+    _search_blocks(queries, bank, density.max_k, keep)
     return scores
 
 
 def neighbors(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
     """Distances and indices [N, G, k], nearest first. Entries past a group's size mean nothing."""
+    if _is_small(queries, bank):
+        with true_float32():
+            return _search(queries.float(), bank, k)
     distances = bank.sq_norms.new_empty(len(queries), len(bank), k)
     indices = torch.empty_like(distances, dtype=torch.int64)
 
-    def fill(rows: slice, groups: slice) -> None:
-        distances[rows, groups], indices[rows, groups] = _search(queries[rows], bank[groups], k)
+    def keep(rows: slice, groups: slice, *found: Tensor) -> None:
+        distances[rows, groups], indices[rows, groups] = found
 
-    _for_each_block(fill, len(queries), bank)
+    _search_blocks(queries, bank, k, keep)
     return distances, indices
 
 
-def _search(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
-    """The identity above on one block. `angles` is theta; `stretch` is s over a query's length."""
-    queries, lengths = _with_lengths(queries.float())
-    dots = (queries @ bank.points.flatten(0, 1).T).unflatten(1, (len(bank), -1))  # [N, G, n]
-    if bank.metric == "chord":
-        angles, stretch = torch.ones_like(lengths), 1 / lengths
-    else:
-        cosines = ((bank.means @ queries.T).T / lengths).clamp_(-1, 1)  # [N, G]
-        angles = cosines.acos()
-        stretch = 1 / (torch.sinc(angles / torch.pi) * lengths)
-        far = cosines < FAR_COSINE  # s magnifies rounding there, so these are mapped literally
-        for group in far.any(0).nonzero().flatten().tolist():
-            rows = far[:, group]
-            tangents, angles[rows, group] = log_map(unit_rows(queries[rows]), bank.means[group])
-            dots[rows, group], stretch[rows, group] = tangents @ bank.points[group].T, 1
-
-    # |v|^2 - 2 s <q, v>. theta^2 is the same along a row, so it cannot change the ranking.
-    partial = torch.addcmul(bank.sq_norms, dots, -2 * stretch[..., None], out=dots)
-    squares, indices = smallest_squares(partial, angles.square_()[..., None], k)
-    nan_if_broken = 0 * lengths[..., None]  # such a row's length is NaN
-    return squares.sqrt_().add_(nan_if_broken), indices
+def _is_small(queries: Tensor, bank: Bank) -> bool:
+    """Whether planning blocks would take a good part of the time."""
+    count = queries.shape[0]
+    return 0 < count <= _FEW_ROWS and count * bank.sq_norms.numel() <= _THREAD_BLOCK
 
 
-def _with_lengths(queries: Tensor) -> tuple[Tensor, Tensor]:
-    """Queries of a harmless scale, and their lengths [N, 1]. Cheaper than normalising them all."""
-    lengths = torch.linalg.vector_norm(queries, dim=1, keepdim=True)
-    usable = (lengths >= MIN_LENGTH) & (lengths <= MAX_LENGTH)
-    if usable.all():
-        return queries, lengths
-    queries = queries.where(usable, unit_rows(queries))
-    return queries, torch.linalg.vector_norm(queries, dim=1, keepdim=True)
-
-
-def _for_each_block(fill: Callable[[slice, slice], None], count: int, bank: Bank) -> None:
-    """Call `fill(rows, groups)` on blocks that together cover `count` queries and the bank."""
-    device = bank.points.device
-    sorting = sorts_keys(device, bank.width)
-    size = _CPU_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
-    blocks = _blocks(count, bank, _THREAD_BLOCK if sorting else size)
+def _search_blocks(
+    queries: Tensor, bank: Bank, k: int, keep: Callable[[slice, slice, Tensor, Tensor], None]
+) -> None:
+    """Call `keep(rows, groups, distances, indices)` on blocks that cover the queries and bank."""
 
     def run(block: tuple[slice, slice]) -> None:
+        rows, groups = block
         with torch.inference_mode():  # the mode is per thread, and the output may need it
-            fill(*block)
+            some = queries[rows].float()
+            if shortlist := shortlists.get(groups.start):
+                keep(rows, groups, *_search_shortlist(some, bank[groups], k, shortlist))
+            else:
+                keep(rows, groups, *_search(some, bank[groups], k))
 
     threads = torch.get_num_threads()
     with true_float32():
-        if sorting and 1 < threads <= len(blocks):
+        shortlists = _paying_shortlists(queries, bank, k)
+        blocks = _blocks(queries.shape[0], bank, threads, shortlisted=bool(shortlists))
+        if 1 < threads <= len(blocks) and uses_numpy(queries.device):
             with _single_threaded_workers(threads) as workers:
                 list(workers.map(run, blocks))
         else:
@@ -107,12 +102,110 @@ def _for_each_block(fill: Callable[[slice, slice], None], count: int, bank: Bank
                 run(block)
 
 
-def _blocks(count: int, bank: Bank, size: int) -> list[tuple[slice, slice]]:
-    """Rows and groups with about `size` distances each: many rows, then as many groups as fit."""
-    _, width, dim = bank.points.shape
+def _search(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
+    """The identity above on one block. `angles` is theta; `stretch` is s over a query's length."""
+    count, (groups, width, dim) = queries.shape[0], bank.points.shape
+    queries, lengths, any_broken = _with_lengths(queries)
+    literal = []
+    if bank.metric == "chord":
+        angles, stretch = torch.ones_like(lengths), lengths.reciprocal()
+    else:
+        cosines = linear(queries, bank.means).div_(lengths).clamp_(-1, _MAX_COSINE)  # [N, G]
+        angles = cosines.acos()
+        stretch = angles / angles.sin().mul_(lengths)
+        if not cosines.min().item() >= FAR_COSINE:  # s magnifies rounding, so map these literally
+            far = cosines < FAR_COSINE
+            for group in far.any(0).nonzero().flatten().tolist():
+                rows = far[:, group]
+                tangents, angles[rows, group] = log_map(unit_rows(queries[rows]), bank.means[group])
+                stretch[rows, group] = 1
+                literal.append((rows, group, tangents))
+    offsets, stretch = angles.mul_(angles).unsqueeze_(2), stretch.unsqueeze_(2)
+
+    def search_tile(points: Tensor, sq_norms: Tensor) -> tuple[Tensor, Tensor]:
+        dots = float32_products(queries, points.reshape(-1, dim)).view(count, groups, -1)
+        for rows, group, tangents in literal:
+            dots[rows, group] = linear(tangents, points[group])
+        # |v|^2 - 2 s <q, v>. theta^2 is the same along a row, so it cannot change the ranking.
+        partial = torch.addcmul(sq_norms, dots, stretch, value=-2, out=dots)
+        return smallest_squares(partial, offsets, min(k, points.shape[1]))
+
+    tile = 64 * max(_CPU_TILE // (64 * count), k)
+    if width <= tile or not queries.is_cpu:
+        squares, indices = search_tile(bank.points, bank.sq_norms)
+    else:
+        parts = list(spans(width, tile))
+        found = [search_tile(bank.points[:, part], bank.sq_norms[:, part]) for part in parts]
+        squares, order = torch.cat([squares for squares, _ in found], 2).topk(k, largest=False)
+        shifted = [indices + part.start for part, (_, indices) in zip(parts, found, strict=True)]
+        indices = torch.cat(shifted, 2).gather(2, order)
+    if any_broken:
+        squares += 0 * lengths[..., None]  # such a row's length is NaN
+    return squares.sqrt_(), indices
+
+
+def _with_lengths(queries: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Queries of a harmless scale, their lengths [N, 1], and whether any might have no direction.
+
+    Cheaper than normalising them all.
+    """
+    lengths = torch.linalg.vector_norm(queries, dim=1, keepdim=True)
+    shortest, longest = lengths.aminmax()
+    if shortest.item() >= MIN_LENGTH and longest.item() <= MAX_LENGTH:
+        return queries, lengths, False
+    queries = queries.where((lengths >= MIN_LENGTH) & (lengths <= MAX_LENGTH), unit_rows(queries))
+    return queries, torch.linalg.vector_norm(queries, dim=1, keepdim=True), True
+
+
+def _paying_shortlists(queries: Tensor, bank: Bank, k: int) -> dict[int, Shortlist]:
+    """By their groups' places in the bank."""
+    coarse = format_for(queries.shape[0], bank.points, k)
+    if coarse is None:
+        return {}
+    if bank not in _shortlists:
+        groups = zip(bank.points, bank.sq_norms, bank.sizes.tolist(), strict=True)
+        _shortlists[bank] = [Shortlist(v[:size], sq[:size], coarse) for v, sq, size in groups]
+    probes = queries[:: max(len(queries) // _PROBES, 1)].float()
+    return {
+        group: shortlist
+        for group, shortlist in enumerate(_shortlists[bank])
+        if shortlist.pays(*_mapped(probes, bank[group : group + 1]), k)
+    }
+
+
+def _search_shortlist(
+    queries: Tensor, group: Bank, k: int, shortlist: Shortlist
+) -> tuple[Tensor, Tensor]:
+    """`_search` of one group, which is left only the queries that the shortlist does not settle."""
+    squares, indices, settled = shortlist.search(*_mapped(queries, group), k)
+    distances, indices = squares.sqrt_()[:, None], indices[:, None]
+    if not settled.all():
+        distances[~settled], indices[~settled] = _search(queries[~settled], group, k)
+    return distances, indices
+
+
+def _mapped(queries: Tensor, group: Bank) -> tuple[Tensor, Tensor]:
+    """Queries [N, d] in the space of one group's points, and their squared lengths [N, 1]."""
+    units = unit_rows(queries)
+    if group.metric == "chord":
+        return units, 1 + 0 * units[:, :1]  # NaN for a broken row
+    tangents, angles = log_map(units, group.means)
+    return tangents, angles.square_()[:, None]
+
+
+def _blocks(count: int, bank: Bank, threads: int, shortlisted: bool) -> list[tuple[slice, slice]]:
+    """Rows and groups of a block's size: many rows, then as many groups as fit."""
+    groups, width, dim = bank.points.shape
+    size = _CPU_BLOCK if bank.points.is_cpu else _DEVICE_BLOCK
     rows = max(size // max(width, dim), _MIN_ROWS)
-    distances_per_group = max(min(rows, count), 1) * width
-    return list(product(spans(count, rows), spans(len(bank), size // distances_per_group)))
+    if uses_numpy(bank.points.device):
+        size = _THREAD_BLOCK
+        rows = size // max(width, dim) if width <= KEY_COLUMNS else _WIDE_ROWS
+        rows = max(min(rows, _CPU_BLOCK // min(width, TILE)) if shortlisted else rows, _MIN_ROWS)
+        if count >= threads * _MIN_ROWS:  # the same number of rows for every thread
+            rows = ceil(count / (threads * ceil(count / (threads * rows))))
+    step = 1 if shortlisted else size // (max(min(rows, count), 1) * width)
+    return list(product(spans(count, rows), spans(groups, step)))
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_clip.config.run import Config
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.locations import public
+from lightning_clip.embedding import hardware
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.embedding.given import check_width, read_dataset
 from lightning_clip.embedding.images import encode_dataset
@@ -158,6 +159,8 @@ def _checked_inputs(
     check_prompts(listed.task, backbone)
     if path := config.data.embeddings:
         check_width(path, backbone, config.cache_dir)
+    else:
+        hardware.precision(config.trainer, backbone)  # refuses one that cannot run
     return listed, backbone
 
 

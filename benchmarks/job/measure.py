@@ -47,8 +47,8 @@ def machine() -> str:
     device = f"{os.cpu_count()} cores of {cpu} ({torch.backends.cpu.get_cpu_capability()})"
     if torch.cuda.is_available():
         device = f"{torch.cuda.get_device_name()}, {device}"
-    precision = hardware.precision(TrainerConfig())
-    return f"{device}, torch {torch.__version__}, default precision {precision}"
+    native = [name for name in ("bf16-true", "int8") if hardware.is_native(name, TrainerConfig())]
+    return f"{device}, torch {torch.__version__}, precisions {', '.join(['32-true', *native])}"
 
 
 def publish(name: str, note: str, rows: list[dict[str, object]], folder: Path = RESULTS) -> None:

@@ -21,7 +21,8 @@ from sklearn.linear_model import LogisticRegression
 
 import lightning_clip
 from lightning_clip import Predictor
-from lightning_clip.serving.predictor import DTYPES
+from lightning_clip.config.run import TrainerConfig
+from lightning_clip.embedding import hardware
 
 IMAGES = 10
 CLASSES = ["landbird", "waterbird"]
@@ -54,7 +55,8 @@ def same_head(probe: Any) -> LogisticRegression:
 
 
 def contenders(predictor: Predictor, files: list[bytes]) -> dict[str, Contender]:
-    encoder, device, dtype = predictor.encoder, predictor.device, DTYPES[predictor.precision]
+    encoder, device = predictor.encoder, predictor.device
+    dtype = torch.bfloat16 if hardware.is_native("bf16-true", TrainerConfig()) else torch.float32
     model, _, transform = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", "openai")
     towers = {torch.float32: model.visual.eval().to(device)}
     towers.setdefault(dtype, copy.deepcopy(model.visual).to(dtype))  # quicker than autocast

@@ -27,7 +27,7 @@ from lightning_clip.utils.versions import CONFIG_VERSION
 ROLES = ("label", "attribute", "split")
 SPEED_OPTIONS = ("batch_size", "num_workers")  # of `data`; they change no result
 NO_IMAGES = "No images were given. Set data.root to a folder or to shards."
-Precision = Literal["32-true", "bf16-true", "16-true"]
+Precision = Literal["32-true", "bf16-true", "16-true", "int8"]
 Preambles = Annotated[
     list[Annotated[str, StringConstraints(strip_whitespace=True)]], Field(min_length=1)
 ]
@@ -117,7 +117,7 @@ class TrainerConfig(Section):
     num_nodes: PositiveInt | None = None
     """Nodes in the job. By default, those that torchrun or SLURM started."""
     precision: Precision | Literal["auto"] = "auto"
-    """Precision of the image encoders. auto is bf16-true for ViT-B-32 and RN50, where native."""
+    """Precision of the image encoders. auto is the quickest that suits model and hardware."""
     fast_path: bool = True
     """Swap quicker modules into CLIP and BLIP. false runs them as their libraries built them."""
 

@@ -80,7 +80,8 @@ class _Captioner:
     def precision(self) -> Precision:
         """bf16 is on request only, since its effect on predictions has not been measured."""
         asked = self.config.trainer.precision
-        return "32-true" if asked == "auto" or self.config.blip.precision == "32-true" else asked
+        is_float32 = asked in ("auto", "int8") or self.config.blip.precision == "32-true"
+        return "32-true" if is_float32 else asked
 
     def __call__(
         self, rows: Tensor, preambles: Sequence[str], description: str

@@ -47,7 +47,7 @@ def read_dataset(
     config: Config, dataset: Dataset, backbone: Backbone, path: Path
 ) -> Encoded | None:
     """As `encode_dataset`, for rows of the file at `path`. Ranks other than 0 have no work."""
-    if not (ranks := Ranks(config, tolerates_bf16=False)).is_first:
+    if not (ranks := Ranks(config)).is_first:
         return None
     is_broken = dataset.table["_digest"] == ""
     table, skipped = dataset.table[~is_broken].reset_index(drop=True), dataset.table[is_broken]

@@ -2,13 +2,18 @@
 
 import re
 from functools import cache
+from typing import Any
 
 import torch
 
 from lightning_clip.config.run import Precision, TrainerConfig
+from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.fast import onednn_has_bf16
+from lightning_clip.models.int8 import int8_works, require_int8
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
+
+INT8_INSTRUCTIONS = ("avx_vnni", "avx512_vnni", "amx_int8")
 
 
 def device_type(config: TrainerConfig) -> str:
@@ -26,11 +31,31 @@ def device_type(config: TrainerConfig) -> str:
     return gpu
 
 
-def precision(config: TrainerConfig, tolerates_bf16: bool = True) -> Precision:
-    """bf16 by default only where it is native: emulated, it is far slower than float32."""
-    if config.precision != "auto":
-        return config.precision
-    return "bf16-true" if tolerates_bf16 and _has_native_bf16(config) else "32-true"
+def precision(config: TrainerConfig, backbone: Backbone) -> Precision:
+    """What was asked for, or else the quickest that both the backbone and the hardware suit."""
+    if config.precision == "auto":
+        tolerated = backbone.tolerates if config.fast_path else ()
+        return next((one for one in tolerated if is_native(one, config)), "32-true")
+    if config.precision == "int8":
+        if device_type(config) != "cpu":
+            raise UserError(
+                "trainer.precision is int8, which runs only on a CPU. "
+                "Use --trainer.precision auto, or --trainer.accelerator cpu."
+            )
+        require_int8(backbone, config.fast_path)
+    return config.precision
+
+
+def is_native(precision: Precision, config: TrainerConfig) -> bool:
+    """Whether the device has instructions for it. Emulated, it is far slower than float32."""
+    if precision == "int8":
+        return device_type(config) == "cpu" and config.fast_path and _has_native_int8()
+    return precision == "32-true" or _has_native_bf16(config)
+
+
+def of_floats(precision: Precision) -> Any:
+    """For a Trainer, which knows no int8. An int8 tower computes all else in float32."""
+    return "32-true" if precision == "int8" else precision
 
 
 def devices(config: TrainerConfig) -> list[torch.device]:
@@ -77,6 +102,11 @@ def _check_cuda() -> None:
     built_for = [int(number) for number in re.findall(r"sm_(\d+)", str(torch.cuda.get_arch_list()))]
     if 10 * major + minor < min(built_for, default=0):
         raise RuntimeError(f"torch has no kernels for compute capability {major}.{minor}")
+
+
+def _has_native_int8() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(map(capabilities.get, INT8_INSTRUCTIONS)) and int8_works()
 
 
 def _has_native_bf16(config: TrainerConfig) -> bool:

@@ -16,7 +16,7 @@ from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.decoding import HOW_TO_SKIP, decode
 from lightning_clip.data.predictions import refuse_blanks
 from lightning_clip.data.shards.index import addresses, read_image
-from lightning_clip.embedding import captions
+from lightning_clip.embedding import captions, hardware
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.ranks import Ranks
 from lightning_clip.embedding.texts import TextEmbedder
@@ -26,6 +26,7 @@ from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.versions import INT8_VERSION
 
 Read = tuple[pd.DataFrame, Tensor, pd.DataFrame]
 """The readable rows, their embeddings [N, D], and the rows that were skipped."""
@@ -37,7 +38,7 @@ def encode_dataset(
     """Embed every row, and caption the `captioned` splits. Ranks other than 0 get None."""
     if captioned:
         captions.check(config, backbone)
-    with Ranks(config, backbone.tolerates_bf16 and config.trainer.fast_path) as ranks:
+    with Ranks(config, hardware.precision(config.trainer, backbone)) as ranks:
         images = ImageEmbeddings(config, backbone, ranks)
         images.fill(dataset.table)
         if not (ranks.is_first or captioned):
@@ -94,6 +95,8 @@ class ImageEmbeddings:
         identity = backbone.identity | {"precision": ranks.precision, "decoding": backbone.decoding}
         if not config.trainer.fast_path:
             identity["fast_path"] = False
+        elif ranks.precision == "int8":
+            identity["int8"] = INT8_VERSION
         elif backbone.float32_layers and ranks.precision != "32-true":
             identity["float32_layers"] = backbone.float32_layers
         self.cache = Cache(config.cache_dir, "embeddings", identity)
@@ -101,7 +104,8 @@ class ImageEmbeddings:
     def fill(self, table: pd.DataFrame) -> None:
         """Every rank must call this."""
         packed = table[table["_fault"] == ""]
-        load = partial(ClipEncoder, self.backbone, self.config.trainer.fast_path)
+        is_int8 = self.ranks.precision == "int8"
+        load = partial(ClipEncoder, self.backbone, self.config.trainer.fast_path, is_int8)
         self.ranks.fill([self.cache], packed, load, "Encoding")
 
     def read(self, table: pd.DataFrame) -> Read:

@@ -81,7 +81,8 @@ class Pass:
 
     def _predict(self, strategy: DDPStrategy | str = "auto") -> None:
         writer = CacheWriter(self.caches, self.description, self.total)
-        trainer = quiet_trainer(self.devices, writer, strategy=strategy, precision=self.precision)
+        precision = hardware.of_floats(self.precision)
+        trainer = quiet_trainer(self.devices, writer, strategy=strategy, precision=precision)
         with plain_float32(), exact_convolutions():
             module = self.load()
             sizes = self.data.batch_size, self.data.num_workers

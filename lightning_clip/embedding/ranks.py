@@ -37,9 +37,9 @@ _meetings = count()
 class Ranks:
     """The processes of a job. Use it as a context, and call `fill` alike on every rank."""
 
-    def __init__(self, config: Config, tolerates_bf16: bool = True) -> None:
+    def __init__(self, config: Config, precision: Precision = "32-true") -> None:
         self.config = config
-        self.precision = hardware.precision(config.trainer, tolerates_bf16)
+        self.precision = precision
         self.place, self.devices = _job_shape(config.trainer)
         self.device = self.devices[0]
         self.is_first = self.place.rank == 0

@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from lightning_clip.config.run import ModelConfig
+from lightning_clip.config.run import ModelConfig, Precision
 from lightning_clip.data.decoding import AsStored
 from lightning_clip.models.fast import Swaps
 from lightning_clip.utils.errors import UserError
@@ -49,11 +49,14 @@ class Backbone(ABC):
 
     vocabulary_size: int  # rows in the model's table of token embeddings
 
-    tolerates_bf16: bool = False
-    """Whether bf16 is known to change under 1% of the predictions of this kind of image tower."""
+    tolerates: tuple[Precision, ...] = ()
+    """Those known to change under 1% of this kind of image tower's predictions, quickest first."""
 
     swaps: Swaps | None = None
     """The fast path of this kind of image tower."""
+
+    has_int8: bool = False
+    """Whether `swaps` leaves its work to `FusedLinear` layers, which can run in int8."""
 
     float32_layers: tuple[str, ...] = ()
     """The first layers of the image tower, if `swaps` keeps them in float32 at any precision."""

@@ -14,6 +14,7 @@ from lightning_clip.config.load import load_config
 from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.models.base import ImageModule, Images, InFloat32, Normalise
 from lightning_clip.models.fast import Swaps, float32_copy, probe_pixels, speed_up
+from lightning_clip.models.int8 import Int8Tower, require_int8
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest, exact_convolutions
 
@@ -26,7 +27,9 @@ class ClipEncoder(ImageModule):
     _for_floats = " Floats that are normalised already go to embed_normalised."
 
     @as_guest()
-    def __init__(self, model: Mapping[str, Any] | Backbone, fast_path: bool = True) -> None:
+    def __init__(
+        self, model: Mapping[str, Any] | Backbone, fast_path: bool = True, int8: bool = False
+    ) -> None:
         """`model` is a config's. A run gives its `Backbone`, for an encoder that never trains."""
         super().__init__()
         if isinstance(model, Backbone):
@@ -34,17 +37,24 @@ class ClipEncoder(ImageModule):
         else:
             config = load_config(None, {"model": dict(model)})
             backbone = load_backbone(config.model, config.cache_dir)
-            self.hparams.update(model=config.model.model_dump(), fast_path=fast_path)
+            self.hparams.update(model=config.model.model_dump(), fast_path=fast_path, int8=int8)
+        if int8:
+            require_int8(backbone, fast_path)
         preprocessing, tower = backbone.preprocessing, backbone.image_tower()
         self.preprocess = preprocessing.crop
         self.normalise = InFloat32(Normalise(preprocessing.scale, preprocessing.offset))
         probe = partial(_probe, self.preprocess(Image.new("RGB", (64, 64))).shape[1:])
         if backbone is model:
             self.tower, self._twin = speed_up(tower, backbone.swaps, probe, fast_path), _Twin()
-            if self.tower is tower and fast_path and backbone.float32_layers:
+            if self.tower is not tower and int8:
+                self.tower = Int8Tower(self.tower)
+            elif self.tower is tower and fast_path and backbone.float32_layers:
                 self.tower = InFloat32(tower)  # the cache's key promises no less
         else:
-            self.tower, self._twin = tower, _Twin(backbone.swaps if fast_path else None, probe)
+            self.tower, self._twin = (
+                tower,
+                _Twin(backbone.swaps if fast_path else None, probe, int8),
+            )
             with torch.enable_grad():
                 features = probe(tower.requires_grad_(True))
             self.width = features.shape[1]
@@ -59,10 +69,11 @@ class ClipEncoder(ImageModule):
         trained_like: str | None = None,
         *,
         fast_path: bool = True,
+        int8: bool = False,
     ) -> Self:
         """The first three arguments are those of a config's `model`."""
         model = {"name": name, "pretrained": pretrained, "trained_like": trained_like}
-        return cls(model, fast_path)
+        return cls(model, fast_path, int8)
 
     def forward(self, batch: Images) -> Tensor:
         return self.embed_normalised(self.normalise(self.pixels_of(batch)))
@@ -103,12 +114,12 @@ class ClipEncoder(ImageModule):
 class _Twin:
     """A stock tower's fast path. It is no submodule, so optimisers and checkpoints never see it."""
 
-    def __init__(self, swaps: Swaps | None = None, probe: Any = None) -> None:
-        self.swaps, self.probe = swaps, probe
+    def __init__(self, swaps: Swaps | None = None, probe: Any = None, int8: bool = False) -> None:
+        self.swaps, self.probe, self.int8 = swaps, probe, int8
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Twin, (self.swaps, self.probe)
+        return _Twin, (self.swaps, self.probe, self.int8)
 
     def forget(self) -> None:
         self.fast: nn.Module | None = None
@@ -122,6 +133,7 @@ class _Twin:
                 if (fast := speed_up(stock, self.swaps, self.probe)) is stock:
                     self.fast = self.swaps = None
                 else:
+                    fast = Int8Tower(fast) if self.int8 else fast
                     self.fast, self.made_from = fast.to(_first_weight(tower).dtype), mark
         return tower if self.fast is None else self.fast
 

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
+from timm.layers import PatchEmbed
+from timm.models import VisionTransformer as TimmTransformer
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from lightning_clip.models.base import InFloat32
-from lightning_clip.models.fast import FusedLinear
+from lightning_clip.models.fast import FusedLinear, Patches, Swaps
 
 QUICK_GELU = 1.702  # QuickGELU(x) = SiLU(1.702 x) / 1.702
 
@@ -45,26 +47,33 @@ def swap_transformer(tower: VisionTransformer) -> None:
             blocks[index] = Block(block, pools_class_token and index == len(blocks) - 1)
 
 
+def swap_timm_transformer(tower: Any) -> None:
+    """As in SigLIP. `tower` holds open_clip's whole model."""
+    trunk = tower.model.visual.trunk
+    trunk.patch_embed.proj = Patches(trunk.patch_embed.proj)
+    for part in filter(None, [trunk.blocks, trunk.attn_pool]):
+        for parent in list(part.modules()):
+            for name in ("qkv", "kv", "proj", "fc1", "fc2"):
+                if type(layer := getattr(parent, name, None)) is nn.Linear:
+                    setattr(parent, name, FusedLinear(layer.weight, layer.bias))
+
+
+OWN_TOWERS: dict[type, Swaps] = {VisionTransformer: swap_transformer, ModifiedResNet: swap_resnet}
+
+
+def swaps_for(visual: nn.Module) -> Swaps | None:
+    trunk = getattr(visual, "trunk", None)
+    if type(trunk) is TimmTransformer and type(trunk.patch_embed) is PatchEmbed:
+        return swap_timm_transformer
+    return OWN_TOWERS.get(type(visual))
+
+
 def _is_plain(block: Any) -> bool:
     if type(block) is not ResidualAttentionBlock or not isinstance(block.ls_1, nn.Identity):
         return False
     activation = block.mlp.gelu
     is_exact_gelu = isinstance(activation, nn.GELU) and activation.approximate == "none"
     return is_exact_gelu or isinstance(activation, QuickGELU)
-
-
-class Patches(nn.Module):
-    """A convolution whose windows do not overlap, as the matrix product that it is."""
-
-    def __init__(self, convolution: nn.Conv2d) -> None:
-        super().__init__()
-        self.height, self.width = convolution.kernel_size
-        self.linear = FusedLinear(convolution.weight.flatten(1), convolution.bias)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        patches = pixels.unfold(2, self.height, self.height).unfold(3, self.width, self.width)
-        rows = patches.permute(0, 2, 3, 1, 4, 5).flatten(3)  # [B, H', W', 3 * height * width]
-        return self.linear(rows).permute(0, 3, 1, 2)
 
 
 class Block(nn.Module):

@@ -64,6 +64,12 @@ def probe_pixels(height: int, width: int) -> Tensor:
     return torch.randn(1, 3, height, width, generator=generator, dtype=torch.float32, device="cpu")
 
 
+def has_x86_onednn() -> bool:
+    """An x86 CPU with at least AVX2, and torch's library of routines for it."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and torch.backends.mkldnn.is_available()
+
+
 def onednn_has_bf16() -> bool:
     is_supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)
     return bool(is_supported and is_supported())
@@ -72,8 +78,8 @@ def onednn_has_bf16() -> bool:
 class FusedLinear(nn.Module):
     """activation(x W' + b), or x W' + b + residual.
 
-    On x86 it calls the oneDNN operators that `torch.compile` would emit after freezing, without the
-    minute of compilation.
+    With AVX-512 it calls the oneDNN operators that `torch.compile` would emit after freezing,
+    without the minute of compilation.
     """
 
     weight: Tensor
@@ -95,10 +101,7 @@ class FusedLinear(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not (self.may_pack and _runs_on_onednn(x)):
-            y = functional.linear(x, self.weight, self.bias)
-            if residual is not None:
-                return y.add_(residual)
-            return getattr(functional, self.activation)(y) if self.activation else y
+            return finish(functional.linear(x, self.weight, self.bias), self.activation, residual)
         operators = torch.ops.mkldnn
         if self._packed is None or self._packed.dtype != x.dtype:
             self._packed = operators._reorder_linear_weight(self.weight, x.shape[:-1].numel())
@@ -108,17 +111,41 @@ class FusedLinear(nn.Module):
         return operators._linear_pointwise(x, self._packed, self.bias, name, [], algorithm)
 
 
+class Patches(nn.Module):
+    """A convolution whose windows do not overlap, as the matrix product that it is."""
+
+    def __init__(self, convolution: nn.Conv2d) -> None:
+        super().__init__()
+        self.height, self.width = convolution.kernel_size
+        self.linear = FusedLinear(convolution.weight.flatten(1), convolution.bias)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        patches = pixels.unfold(2, self.height, self.height).unfold(3, self.width, self.width)
+        rows = patches.permute(0, 2, 3, 1, 4, 5).flatten(3)  # [B, H', W', 3 * height * width]
+        return self.linear(rows.flatten(1, 2)).unflatten(1, rows.shape[1:3]).permute(0, 3, 1, 2)
+
+
+def finish(y: Tensor, activation: Activation | None, residual: Tensor | None) -> Tensor:
+    """What a `FusedLinear` does after its product. It may overwrite `y`."""
+    if residual is not None:
+        return y.add_(residual)
+    if activation == "silu":
+        return functional.silu(y, inplace=True)
+    return functional.gelu(y) if activation else y
+
+
 def _forget_packed(layer: FusedLinear, _keys: object) -> None:
     layer._packed = None
 
 
 def _runs_on_onednn(x: Tensor) -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (x.is_cpu and is_x86 and torch.backends.mkldnn.is_available()):
+    if not (x.is_cpu and has_x86_onednn()):
         return False
     if x.requires_grad or torch.is_autocast_enabled("cpu"):
         return False
-    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and onednn_has_bf16())
+    if x.dtype == torch.float32:  # with AVX2 alone, torch's usual product is quicker
+        return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return x.dtype == torch.bfloat16 and onednn_has_bf16()
 
 
 def _check_operators() -> None:

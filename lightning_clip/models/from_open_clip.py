@@ -12,19 +12,21 @@ import open_clip
 import torch
 from huggingface_hub import snapshot_download
 from open_clip.factory import _validate_special_tokens
-from open_clip.modified_resnet import ModifiedResNet
 from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH, HFTokenizer
 from open_clip.transform import PreprocessCfg, image_transform_v2, merge_preprocess_dict
-from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchvision.transforms import Compose, PILToTensor
 
-from lightning_clip.config.run import ModelConfig
+from lightning_clip.config.run import ModelConfig, Precision
 from lightning_clip.data.pixels.resizing import Crop
 from lightning_clip.models.backbone import Backbone, Preprocessing, linear_form
-from lightning_clip.models.clip_swaps import RESNET_FLOAT32_LAYERS, swap_resnet, swap_transformer
-from lightning_clip.models.fast import Swaps
+from lightning_clip.models.clip_swaps import (
+    OWN_TOWERS,
+    RESNET_FLOAT32_LAYERS,
+    swap_resnet,
+    swaps_for,
+)
 from lightning_clip.models.open_clip_files import load_checkpoint, locate
 from lightning_clip.models.weights import (
     check_vocabulary,
@@ -36,8 +38,10 @@ from lightning_clip.models.weights import (
     seeded_init,
 )
 
-MEASURED_IN_BF16 = ("ViT-B-32", "RN50")
-SWAPS: dict[type, Swaps] = {VisionTransformer: swap_transformer, ModifiedResNet: swap_resnet}
+TOLERATED: dict[str, tuple[Precision, ...]] = {  # see benchmarks/job/precision.py
+    "ViT-B-32": ("int8", "bf16-true"),
+    "RN50": ("bf16-true",),
+}
 TOKENIZER_FILES = ["config.json", "*token*", "*vocab*", "merges.txt", "*.model", "*.spm", "*.codes"]
 CHECK_THE_CONFIG = "Check the model's config, and the version of open_clip that it needs."
 
@@ -49,9 +53,11 @@ class OpenClipBackbone(Backbone):
         self.name = config.name
         self.source = source = locate(config, fitted_on)
         self.model = self._load()
-        measured = [open_clip.get_model_config(name)["vision_cfg"] for name in MEASURED_IN_BF16]
-        self.tolerates_bf16 = source.architecture["vision_cfg"] in measured
-        self.swaps = SWAPS.get(type(self.model.visual))
+        for name, precisions in TOLERATED.items():
+            if source.architecture["vision_cfg"] == open_clip.get_model_config(name)["vision_cfg"]:
+                self.tolerates = precisions
+        self.swaps = swaps_for(self.model.visual)
+        self.has_int8 = self.swaps not in (None, swap_resnet)
         if self.swaps is swap_resnet:
             self.float32_layers = RESNET_FLOAT32_LAYERS
         settings = merge_preprocess_dict(open_clip.get_model_preprocess_cfg(self.model), source.tag)
@@ -75,7 +81,7 @@ class OpenClipBackbone(Backbone):
 
     def image_tower(self) -> nn.Module:
         model = self._load()
-        if self.swaps:
+        if type(model.visual) in OWN_TOWERS:
             model.visual.output_tokens = False
             return model.visual
         tower = _ImageTower(model)

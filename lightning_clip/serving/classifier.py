@@ -78,8 +78,9 @@ class Classifier:
     def config_with(self, options: Config) -> Config:
         """For new images. Whatever was set in `options` holds over what it was fitted with."""
         saved = self.config.model_dump(include={"task", "model", "blip"})
-        is_native = hardware.precision(options.trainer) != "32-true"  # else far slower than float32
-        saved["trainer"] = {"precision": self.config.trainer.precision if is_native else "32-true"}
+        fitted = self.config.trainer.precision
+        is_native = fitted != "auto" and hardware.is_native(fitted, options.trainer)
+        saved["trainer"] = {"precision": fitted if is_native else "32-true"}
         return Config(**merge(saved, options.model_dump(exclude_unset=True)))
 
     def check_images_suffice(self) -> None:

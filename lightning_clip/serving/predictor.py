@@ -46,9 +46,10 @@ class Predictor:
         classifier.check_backbone(backbone.identity)
 
         fast_path = config.trainer.fast_path
-        self.precision = hardware.precision(config.trainer, backbone.tolerates_bf16 and fast_path)
+        self.precision = hardware.precision(config.trainer, backbone)
         # Made from a backbone, an encoder has its fast path at once, and no twin to keep up.
-        self.encoder = ClipEncoder(backbone, fast_path).to(self.device, DTYPES[self.precision])
+        self.encoder = ClipEncoder(backbone, fast_path, self.precision == "int8")
+        self.encoder.to(self.device, DTYPES[hardware.of_floats(self.precision)])
         self.classifier = classifier.to(self.device)
         usual = CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE
         self.batch_size = config.data.batch_size or usual

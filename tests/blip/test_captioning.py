@@ -78,7 +78,7 @@ def test_only_missing_captions_are_made(configure, captioned, save_blip, tiny_bl
 def test_blip_runs_in_bf16_only_on_request_and_so_do_reruns(configure, monkeypatch, asked, dtype):
     monkeypatch.setattr("lightning_clip.embedding.hardware._has_native_bf16", lambda _: True)
     monkeypatch.setattr(
-        OpenClipBackbone, "tolerates_bf16", property(lambda _: True, lambda *_: None)
+        OpenClipBackbone, "tolerates", property(lambda _: ["bf16-true"], lambda *_: None)
     )
     seen, see = [], BlipCaptioner.see
     monkeypatch.setattr(

@@ -583,4 +583,4 @@ def test_a_resnets_first_layers_are_exact_in_bf16(save_clip, images):
 def test_bf16_is_the_default_only_where_it_was_measured(name, is_measured, tiny_clip, monkeypatch):
     tiny = load(tiny_clip)
     monkeypatch.setattr(type(tiny), "_load", lambda _: tiny.model)  # the config alone decides
-    assert load(name, pretrained="random").tolerates_bf16 == is_measured
+    assert ("bf16-true" in load(name, pretrained="random").tolerates) == is_measured

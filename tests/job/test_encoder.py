@@ -18,7 +18,7 @@ import lightning_clip
 from lightning_clip import ClipEncoder, UserError
 from lightning_clip.config.run import ModelConfig
 from lightning_clip.models.backbone import load_backbone
-from lightning_clip.models.fast import FusedLinear, _runs_on_onednn
+from lightning_clip.models.fast import FusedLinear, has_x86_onednn
 
 pytestmark = pytest.mark.usefixtures("pillows_filter")
 
@@ -60,6 +60,14 @@ def swapped(monkeypatch):
 
     monkeypatch.setattr(FusedLinear, "forward", spy)
     return calls
+
+
+@pytest.fixture
+def on_onednn(monkeypatch):
+    """float32 takes the path of a CPU with AVX-512. oneDNN uses the instructions that there are."""
+    if not has_x86_onednn():
+        pytest.skip("this CPU needs no private operator")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
 
 
 def stack(transform, images):
@@ -188,13 +196,19 @@ def test_the_fast_path_can_be_switched_off_and_has_its_own_cache(tiny_clip, pets
     assert_close(torch.tensor(scores), off.run.scores["balanced"], atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.parametrize("kind", ["vit", "timm"])
+def test_onednn_gives_what_open_clip_gives(names, images, kind, on_onednn, swapped):
+    encoder = ClipEncoder.from_pretrained(names[kind])
+    assert_close(encoder(stack(encoder.preprocess, images)), stock(names[kind], images))
+    assert swapped
+
+
 @pytest.mark.parametrize("fault", ["missing operator", "other activation", "renamed layer"])
 def test_where_a_swap_does_not_fit_the_stock_model_runs(
-    tiny_clip, images, swapped, monkeypatch, caplog, fault
+    tiny_clip, images, swapped, monkeypatch, caplog, request, fault
 ):
     if fault == "missing operator":
-        if not _runs_on_onednn(torch.ones(1)):
-            pytest.skip("this CPU needs no private operator")
+        request.getfixturevalue("on_onednn")
         monkeypatch.setattr(torch.ops, "mkldnn", object())
     elif fault == "other activation":
         monkeypatch.setattr(QuickGELU, "forward", lambda _, x: x.relu())

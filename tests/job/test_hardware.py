@@ -47,5 +47,5 @@ def test_a_gpu_that_torch_cannot_use_is_named_and_left_out(with_gpu, capability,
 def test_bf16_needs_the_instructions_and_onednn(monkeypatch, instructions, onednn):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": instructions})
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn)
-    expected = "bf16-true" if instructions and onednn else "32-true"
-    assert hardware.precision(TrainerConfig(accelerator="cpu")) == expected
+    is_native = hardware.is_native("bf16-true", TrainerConfig(accelerator="cpu"))
+    assert is_native == (instructions and onednn)

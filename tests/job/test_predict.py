@@ -168,7 +168,7 @@ def test_packed_shards_give_the_folders_result(cli, predict, encoded):
 def test_bf16_is_the_default_only_where_it_is_native_and_measured(predict, monkeypatch):
     def measured(*arguments):
         backbone = load_backbone(*arguments)
-        backbone.tolerates_bf16 = True
+        backbone.tolerates = ("bf16-true",)
         return backbone
 
     def chosen(*words):

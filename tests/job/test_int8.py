@@ -1,0 +1,215 @@
+"""The int8 tower: its arithmetic, when it is chosen, and that all that uses an encoder takes it."""
+
+import copy
+import pickle
+from pathlib import Path
+from types import SimpleNamespace
+
+import open_clip
+import pytest
+import torch
+import yaml
+from lightning import Trainer
+from torch.nn.functional import gelu, linear, normalize, silu
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import lightning_clip
+from lightning_clip import ClipEncoder, Predictor, UserError
+from lightning_clip.config.run import TrainerConfig
+from lightning_clip.embedding import hardware
+from lightning_clip.models import int8
+from lightning_clip.models.fast import FusedLinear, has_x86_onednn
+from lightning_clip.models.int8 import Int8Linear, int8_works
+
+pytestmark = pytest.mark.skipif(not has_x86_onednn(), reason="int8 is for x86 CPUs")
+
+TIMM = {"image_size": 160, "timm_model_name": "test_vit", "timm_pool": "avg", "timm_proj": "linear"}
+ODD = {"image_size": 21, "patch_size": 7, "width": 24, "head_width": 12, "layers": 2}
+RESNET = {"image_size": 64, "width": 8, "head_width": 16, "layers": [1, 1, 1, 1]}
+INT8 = {"precision": "int8"}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def images(draw):
+    return [draw(seed, seed % 2) for seed in range(5)]
+
+
+@pytest.fixture
+def cpu_with(monkeypatch):
+    def cpu_with(*instructions):
+        monkeypatch.setattr(
+            torch.cpu, "get_capabilities", lambda: dict.fromkeys(instructions, True)
+        )
+        monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+
+    return cpu_with
+
+
+@pytest.fixture
+def faulty_products(monkeypatch):
+    """Weights without the limit on pairs, in products that are cut off at 16 bits."""
+
+    def saturating(self, x):
+        products = (x.int() + 128)[:, None] * self.integers  # [M, N, K]
+        pairs = products.unflatten(2, (-1, 2)).sum(3).clamp(-(2**15), 2**15 - 1)
+        return [(pairs.sum(2) - 128 * self.integers.sum(1)) * self.steps]
+
+    monkeypatch.setattr(int8.IntegerWeights, "forward", saturating)
+    int8._check_products()  # the limit alone keeps them right
+    monkeypatch.setattr(int8, "_weight_steps", int8._steps)
+    int8_works.cache_clear()
+    yield
+    int8_works.cache_clear()
+
+
+def error(found, expected):
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+def pixels_for(encoder, images):
+    return torch.stack([encoder.preprocess(image) for image in images])
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 1), (3, 147, 5), (50, 768, 70), (257, 3072, 16)])
+def test_products_equal_integer_arithmetic_at_the_ends_of_the_range(shape):
+    rows, inputs, outputs = shape
+    weight = torch.randn(outputs, inputs).sign() + 0.1 * torch.randn(outputs, inputs)
+    layer = Int8Linear(FusedLinear(weight, None))
+    x = (torch.randn(rows, inputs).sign() * 127).to(torch.int8)
+    x[0] = 127
+    for digits in (layer.weights, layer.remainder):
+        expected = (x.long() @ digits.integers.long().T).float() * digits.steps
+        assert_close(digits(x)[0], expected, atol=1e-4, rtol=1e-6)
+
+
+@pytest.mark.parametrize("activation", [None, silu, gelu])
+def test_a_layer_withstands_large_channels_and_what_tokens_share(activation):
+    weight, bias, x = torch.randn(96, 256), torch.randn(96), torch.randn(3, 20, 256)
+    x[:, :, 7] *= 40
+    weight[:, 7] /= 40  # so the error of the others counts
+    x += 5 * torch.randn(3, 1, 256)
+    expected = linear(x, weight, bias)
+    layer = Int8Linear(FusedLinear(weight, bias, activation and activation.__name__))
+    residual = None if activation else torch.randn_like(expected)
+    found = layer(before := x.clone(), residual)
+    expected = activation(expected) if activation else expected + residual
+    assert 1e-3 < error(found, expected) < 0.02
+    assert error(found[:, 0], expected[:, 0]) < 1e-3
+    assert torch.equal(before, x)
+
+
+def test_tokens_that_are_all_alike_and_rows_of_zeros_give_no_nan():
+    weight = torch.randn(4, 32).index_fill(0, torch.tensor(0), 0)
+    x = torch.stack([torch.zeros(3, 32), torch.ones(3, 32)])
+    assert_close(Int8Linear(FusedLinear(weight, None))(x), x @ weight.T, atol=5e-3, rtol=0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("vision", [None, ODD, TIMM], ids=["vit", "odd", "timm"])
+def test_it_is_near_open_clip_and_the_same_in_any_batch(save_clip, images, vision, caplog):
+    name = save_clip(**({"vision_cfg": vision} if vision else {}))
+    model, _, transform = open_clip.create_model_and_transforms(name)
+    expected = normalize(model.eval().visual(torch.stack([*map(transform, images)])))
+    encoder = ClipEncoder.from_pretrained(name, int8=True)
+    found = encoder(pixels := pixels_for(encoder, images))
+    assert 1e-5 < error(found, expected) < 0.01
+    assert "left out" not in caplog.text
+    for size in (1, 2):
+        assert error(torch.cat([*map(encoder, pixels.flip(0).split(size))]).flip(0), found) < 1e-6
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed"])
+def test_a_users_trainer_does_not_change_it(tiny_clip, images, precision):
+    encoder = ClipEncoder.from_pretrained(tiny_clip, int8=True)
+    expected = encoder(pixels := pixels_for(encoder, images))
+    trainer = Trainer(accelerator="cpu", barebones=True, precision=precision)
+    fresh = ClipEncoder.from_pretrained(tiny_clip, int8=True)
+    assert_close(torch.cat(trainer.predict(fresh, DataLoader(pixels, 2))), expected)
+
+
+def test_it_survives_copies_and_gives_way_to_training(tiny_clip, images):
+    encoder, exact = (ClipEncoder.from_pretrained(tiny_clip, int8=on) for on in (True, False))
+    expected = encoder(pixels := pixels_for(encoder, images))
+    assert encoder.state_dict().keys() == exact.state_dict().keys()
+    others = [copy.deepcopy(encoder), pickle.loads(pickle.dumps(encoder))]
+    for other in [*others, ClipEncoder(**encoder.hparams)]:
+        assert torch.equal(other(pixels), expected)
+    encoder.unfreeze()
+    assert_close(encoder(pixels), exact(pixels))
+    assert encoder(pixels).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("instructions", "tolerates", "expected"),
+    [
+        (["avx2"], ["int8", "bf16-true"], "32-true"),
+        (["avx2", "avx_vnni"], ["int8", "bf16-true"], "int8"),
+        (["avx2", "avx512_vnni"], ["bf16-true"], "32-true"),
+        (["avx2", "avx512_vnni", "avx512_bf16"], ["int8", "bf16-true"], "int8"),
+        (["avx2", "avx512_vnni", "avx512_bf16"], ["bf16-true"], "bf16-true"),
+        (["avx2", "amx_int8", "avx512_bf16"], [], "32-true"),
+    ],
+)
+def test_the_default_follows_the_cpu_and_the_measurements(
+    cpu_with, instructions, tolerates, expected
+):
+    cpu_with(*instructions)
+    backbone = SimpleNamespace(tolerates=tolerates)
+    assert hardware.precision(TrainerConfig(accelerator="cpu"), backbone) == expected
+    for refusal in ({"precision": "32-true"}, {"fast_path": False}):
+        assert (
+            hardware.precision(TrainerConfig(accelerator="cpu", **refusal), backbone) == "32-true"
+        )
+
+
+def test_a_gpu_never_gets_it(cpu_with, monkeypatch):
+    cpu_with("avx2", "avx512_vnni")
+    monkeypatch.setattr(hardware, "_usable_gpu", lambda: "mps")
+    backbone = SimpleNamespace(tolerates=["int8"])
+    assert hardware.precision(TrainerConfig(), backbone) == "32-true"
+    with pytest.raises(UserError, match="only on a CPU"):
+        hardware.precision(TrainerConfig(**INT8), backbone)
+
+
+def test_wrong_products_are_noticed(cpu_with, faulty_products, tiny_clip, caplog):
+    cpu_with("avx2", "avx512_vnni", "avx512_bf16")
+    backbone = SimpleNamespace(tolerates=["int8", "bf16-true"])
+    assert hardware.precision(TrainerConfig(accelerator="cpu"), backbone) == "bf16-true"
+    assert "int8 is left out" in caplog.text
+    with pytest.raises(UserError, match="integer products"):
+        ClipEncoder.from_pretrained(tiny_clip, int8=True)
+
+
+def test_where_it_cannot_run_it_is_refused_before_any_packing(pets, save_clip):
+    with pytest.raises(UserError, match="vision transformers"):
+        lightning_clip.predict(
+            "pets.yaml", model={"name": save_clip(vision_cfg=RESNET)}, trainer=INT8
+        )
+    with pytest.raises(UserError, match="fast path"):
+        lightning_clip.predict("pets.yaml", trainer=INT8 | {"fast_path": False})
+    assert not Path("cache/shards").exists()
+
+
+def test_a_run_has_its_own_cache_and_its_classifier_keeps_the_precision(pets, cpu_with):
+    exact = lightning_clip.predict("pets.yaml", output_dir="exact").run
+    run = lightning_clip.predict("pets.yaml", trainer=INT8).run
+    assert 1e-5 < error(run.data.embeddings, exact.data.embeddings) < 0.01
+    assert yaml.safe_load(Path("out/config.yaml").read_bytes())["trainer"]["precision"] == "int8"
+
+    cpu_with("avx2", "avx512_vnni")  # and no bf16
+    folder, trainer = "out/classifiers/zero_shot", {"accelerator": "cpu"}
+    predictor = Predictor.load(folder, trainer=trainer)
+    assert predictor.precision == "int8"
+    files = [Path("pets", key) for key in run.data.table["key"][run.rows.numpy()]]
+    for served in (predictor, copy.deepcopy(predictor)):
+        scores = torch.tensor(served(files).filter(like="score:").to_numpy())
+        assert_close(scores.float(), run.scores["zero_shot"])
+    assert Predictor.load("exact/classifiers/zero_shot", trainer=trainer).precision == "32-true"
+    cpu_with()
+    assert Predictor.load(folder, trainer=trainer).precision == "32-true"

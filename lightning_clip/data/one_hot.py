@@ -12,16 +12,17 @@ import pandas as pd
 
 from lightning_clip.config.run import DataConfig
 from lightning_clip.data.dataset import OWN_COLUMNS, further_columns
-from lightning_clip.data.labels import BLANKS, as_names, plain_name
+from lightning_clip.data.labels import BLANKS, as_names
 from lightning_clip.data.listing import Listing, name_rows, unreserved
+from lightning_clip.data.tables import as_numbers
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 
 EMPTY, NO, YES, OTHER = range(4)
 MARKS = (
     dict.fromkeys({"", *BLANKS} - {"-1"}, EMPTY)  # some tables mean "no" by -1, and some "unsure"
-    | dict.fromkeys(["0", "false", "no"], NO)
-    | dict.fromkeys(["1", "true", "yes"], YES)
+    | dict.fromkeys(["false", "no"], NO)
+    | dict.fromkeys(["true", "yes"], YES)
 )
 PREFIX = re.compile(r"^(label|class)_(?=.)", re.IGNORECASE)  # as pandas.get_dummies writes
 LIKE_A_LABEL = re.compile(r"(label|class)(e?s|[ _]?(name|id))?|category|target|diagnosis|dx|y")
@@ -44,8 +45,8 @@ def with_one_hot_labels(listing: Listing, classes: list[str], data: DataConfig) 
         fault = f"{listing.source}: {name_rows(table[has_none], 3)} has no 1 in {some(columns)}"
         if not classes:
             raise UserError(
-                f"{fault}, so a class may lack its column. Add that column; or {LIST_THEM}, and "
-                "such rows have no label."
+                f"{fault}, so it may be of a class without a column. Give it a 1, or "
+                f"{LIST_THEM} to leave it without a label."
             )
         log.warning(f"{fault}, and so no label.")
     log.info(f"{listing.source}: the labels are read from the 0/1 columns {some(columns)}.")
@@ -69,14 +70,18 @@ def _spare(table: pd.DataFrame, data: DataConfig) -> dict[str, str]:
 
 
 def _marked(table: pd.DataFrame, data: DataConfig) -> dict[str, set[int]]:
-    """Those of `_spare` that hold only marks, and which ones. The first rows rule out most."""
-    likely = [name for name in _spare(table, data) if OTHER not in _marks(table[name].head(20))]
-    held = {name: set(np.unique(_marks(table[name])).tolist()) for name in likely}
-    return {name: marks for name, marks in held.items() if OTHER not in marks}
+    """Those of `_spare` that hold marks, and which ones. A few slips are allowed, to be named."""
+    found, slips = {}, max(len(table) // 100, len(table) > 5)
+    for column in _spare(table, data):
+        if (_marks(table[column].head(20)) == OTHER).sum() <= 2:  # which rules out most at once
+            counts = np.bincount(_marks(table[column]), minlength=OTHER + 1)
+            if counts[OTHER] <= slips:
+                found[column] = set(np.flatnonzero(counts[:OTHER]).tolist())
+    return found
 
 
 def _flags(table: pd.DataFrame, data: DataConfig) -> dict[str, str]:
-    """Those of `_spare` that have a 1 in some rows, and no other value in the rest."""
+    """Those of `_spare` that have a 1 in some rows, and not in all."""
     spare, marked = _spare(table, data), _marked(table, data)
     flags = {column: spare[column] for column, marks in marked.items() if marks > {YES}}
     return {column: name for column, name in flags.items() if PREFIX.match(column)} or flags
@@ -117,7 +122,9 @@ def _named(listing: Listing, classes: list[str], data: DataConfig) -> dict[str, 
 
 def _marks(cells: pd.Series) -> np.ndarray:
     codes, values = pd.factorize(cells.astype("str").fillna(""))
-    return np.array([MARKS.get(plain_name(v).casefold(), OTHER) for v in values], np.int8)[codes]
+    numbers = as_numbers(pd.Series(values))
+    words = [MARKS.get(value.casefold(), OTHER) for value in values]
+    return np.select([numbers == 0, numbers == 1], [NO, YES], words).astype(np.int8)[codes]
 
 
 def _check_marks(marks: np.ndarray, columns: list[str], listing: Listing) -> None:
@@ -126,7 +133,8 @@ def _check_marks(marks: np.ndarray, columns: list[str], listing: Listing) -> Non
         row, at = np.unravel_index(is_other.argmax(), marks.shape)
         raise UserError(
             f"{listing.source}: {name_rows(table.iloc[[row]])} has "
-            f"{table[columns[at]].iloc[row]!r} for the class {columns[at]!r}. Write 0 or 1."
+            f"{table[columns[at]].iloc[row]!r} for the class {columns[at]!r}. Write 0 or 1, "
+            f"or {LIST_THEM}."
         )
     if len(rows := np.flatnonzero((marks == YES).sum(axis=1) > 1)):
         marked = [columns[at] for at in np.flatnonzero(marks[rows[0]] == YES)]

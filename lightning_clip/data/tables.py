@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -87,6 +88,11 @@ def as_cell(value: Any) -> str:
         return value.strip()
     is_null = value is None or value != value  # Python writes a missing number as NaN
     return "" if is_null else json.dumps(value, ensure_ascii=False)
+
+
+def as_numbers(cells: pd.Series) -> np.ndarray:
+    """NaN where a cell holds no number. A comma is a decimal one."""
+    return pd.to_numeric(cells.astype("str").str.replace(",", "."), errors="coerce").to_numpy(float)
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:
@@ -255,7 +261,10 @@ def _read_csv(path: Path, key_columns: tuple[str, ...]) -> pd.DataFrame:
     text = read_text(path)
     header = _header(text[:HEAD_BYTES], key_columns)
     start = header.start() if header else 0
-    separator = (header and (header["before"] or header["after"])) or ","
+    if header:
+        separator = header["before"] or header["after"] or ","
+    else:
+        separator = max(",;\t|", key=text[:HEAD_BYTES].partition("\n")[0].count)
     lines_above = text.count("\n", 0, start)
     _refuse_rows_above(re.split(f"[\n{separator}]", text[:start]), lines_above + 1, path)
     cells = pd.read_csv(

@@ -11,7 +11,7 @@ from lightning_clip.config.run import DataConfig
 from lightning_clip.data.listing import Listing, mostly_missing, name_rows, unreserved
 from lightning_clip.data.locations import suffix_of
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS
-from lightning_clip.data.tables import TABLE_SUFFIXES, find_column, need_column
+from lightning_clip.data.tables import TABLE_SUFFIXES, as_numbers, find_column, need_column
 from lightning_clip.utils.digests import digest
 from lightning_clip.utils.errors import UserError, some
 
@@ -102,26 +102,32 @@ def _rows_in_order(listing: Listing, path: Path, count: int) -> np.ndarray:
             f"{listing.source} is not one table, so nothing tells which image each row of {path} "
             f"belongs to. Give a table in the order of the rows as data.root, or {fix}."
         )
+    if likely := find_column(table.columns, "row"):
+        fix += f", such as {likely!r}"
     if len(table) != count:
-        if likely := find_column(table.columns, "row"):
-            fix += f", such as {likely!r}"
         raise UserError(
             f"{path} has {count:,} rows, and {listing.source} lists {len(table):,} images. Give "
             f"one row for each, in the same order, or {fix}."
         )
-    return np.arange(count)
+    rows, own = np.arange(count), as_numbers(table[likely]) if likely else None
+    if own is not None and (np.sort(own) == rows).all() and (own != rows).any():
+        raise UserError(
+            f"{listing.source} is not in the order of its column {likely!r}, and {path} may follow "
+            f"either. Set data.row_column to {likely}, or rename that column."
+        )
+    return rows
 
 
 def _named_rows(listing: Listing, name: str, path: Path, count: int) -> np.ndarray:
     table, source = listing.table, listing.source
     cells = table[need_column(table, unreserved(name), source, "Set data.row_column.")]
-    digits = cells.astype("str").str.extract(r"^([0-9]{1,18})(?:[.,]0+)?$")[0]
-    rows = digits.fillna(str(count)).astype("int64").to_numpy()
-    if (is_outside := rows >= count).any():
+    numbers = as_numbers(cells)
+    if (is_outside := ~np.isin(numbers, np.arange(count))).any():
         raise UserError(
             f"{source}: {name_rows(table[is_outside].head(1))} has {cells[is_outside].iloc[0]!r} "
             f"as its {name}, and {path} has the rows 0 to {count - 1}. Correct the column."
         )
+    rows = numbers.astype(np.int64)
     if (is_shared := pd.Series(rows).duplicated(keep=False).to_numpy()).any():
         first = rows[is_shared][0]
         raise UserError(

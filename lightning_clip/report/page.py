@@ -60,6 +60,7 @@ def _source(run: Run) -> Json:
         "unit": data.unit or ("patient" if has_patients(run.data.table) else None),
         "sample": data.max_per_group,
         "model": model + tag,
+        "embeddings": data.embeddings and data.embeddings.name,
         "prompts": {name: (texts[:PROMPTS], len(texts[PROMPTS:])) for name, texts in prompts},
         "seed": config.seed,
         "date": date.today().isoformat(),

@@ -112,6 +112,13 @@ def test_listed_columns_are_checked(row, classes, message, listed, load):
         load(listed("file,cat,dog", "a.jpg,1,0", f"b.jpg,{row}"), {"classes": classes})
 
 
+def test_marks_are_numbers_in_any_form_and_a_slip_is_named(listed, load):
+    lines = ["file,cat,dog", *(f"{i}.jpg,{i % 2:.3e},{i % 2 == 0}" for i in range(8))]
+    assert labels(load(listed(*lines))) == ["dog", "cat"] * 4
+    with pytest.raises(UserError, match=r"row 10 .* 'l' for the class 'cat'"):
+        load(listed(*lines, "x.jpg,l,0"))
+
+
 def test_columns_with_another_use_are_no_classes(listed, load):
     root = listed("file,cat,dog,old,net", "a.jpg,1,0,1,0", "b.jpg,0,1,0,1", "c.jpg,,NA,1,1")
     dataset = load(root, attribute_column="old", prediction_columns=["net"])

@@ -54,6 +54,7 @@ def test_the_predictions_are_those_of_the_images(vectors, pets, predict, encoded
 def test_the_gallery_needs_the_files_and_the_run_does_not(vectors, pets, cli):
     output = cli("predict", "--config", "pets.yaml", *GIVEN)
     assert "data:image/jpeg" in Path("out/report.html").read_text()
+    assert "were given, in pets.npy" in Path("out/report.html").read_text()
     assert "contains some of" in output.out
     without_images()
     pets.loc[:15, "label"] = ""
@@ -128,6 +129,8 @@ def test_a_wrong_file_is_one_line(vectors, pets, cli):
     for last, message in (("48", "0 to 47"), ("-1", "'-1'"), ("", "row 49"), ("0", "own row")):
         pets.assign(at=[*range(47), last]).to_csv("pets/metadata.csv")
         assert message in error("--data.row_column", "at")
+    pets.assign(row=range(47, -1, -1)).to_csv("pets/metadata.csv")
+    assert "may follow either" in error()
     Path("pets/metadata.csv").unlink()
     for split, rows in pets.groupby("split"):
         rows.to_csv(f"pets/{split}.csv")

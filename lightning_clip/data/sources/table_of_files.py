@@ -201,7 +201,7 @@ def _read_rows(path: Path, data: DataConfig) -> tuple[pd.DataFrame, str | None]:
     Beside embeddings there need be none. The key is then the column `key`, or the row's number.
     """
     names, source = file_columns(data), table_name(path)
-    rows = read_table(path, *names, *([data.label_column] if data.embeddings else []))
+    rows = read_table(path, *names, *(data.columns.values() if data.embeddings else ()))
     if data.embeddings and data.file_column == "file" and not first_column(rows.columns, names):
         column, own = None, find_column(rows.columns, "key")
         keys = rows.pop(own) if own else pd.Series(range(len(rows)), rows.index).astype("str")

@@ -19,7 +19,7 @@ RESERVED = {*OWN_COLUMNS, "_path", "_row", "_split", "_fault", "_vector", *ADDRE
 FILES_PROBED = 200
 FILE_COLUMNS = (
     *("file", "file_name", "filename", "file_path", "filepath", "image_path", "path"),
-    *("image", "image_name", "image_id"),
+    *("image", "image_name", "image_id", "file name", "file path", "image name", "image path"),
 )
 
 

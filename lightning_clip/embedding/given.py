@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_clip.config.run import Config
 from lightning_clip.data.dataset import Dataset
-from lightning_clip.data.decoding import read_file
+from lightning_clip.data.decoding import UnreadableImageError, read_file
 from lightning_clip.data.vectors import VECTOR, name_broken, open_vectors, read_vectors, unit_rows
 from lightning_clip.embedding.encoded import BATCH_SIZE, Encoded
 from lightning_clip.embedding.images import as_encoded, as_seen
@@ -67,7 +67,10 @@ def read_dataset(
 
 
 def _picture(table: pd.DataFrame, backbone: Backbone, row: int) -> Image.Image:
-    return as_seen(read_file(Path(table["_path"].iat[row])), backbone)
+    try:
+        return as_seen(read_file(Path(table["_path"].iat[row])), backbone)
+    except UnreadableImageError as error:  # no file was checked, and a page can do without one
+        raise OSError(str(error)) from error
 
 
 def as_rows(embeddings: ArrayLike, width: int) -> Rows:

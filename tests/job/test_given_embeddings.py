@@ -52,6 +52,9 @@ def test_the_predictions_are_those_of_the_images(vectors, pets, predict, encoded
 
 
 def test_the_gallery_needs_the_files_and_the_run_does_not(vectors, pets, cli):
+    for number in range(4):
+        Path(f"pets/test.{number}.png").unlink()
+        Path(f"pets/test.{number + 4}.png").write_text("damaged")
     output = cli("predict", "--config", "pets.yaml", *GIVEN)
     assert "data:image/jpeg" in Path("out/report.html").read_text()
     assert "were given, in pets.npy" in Path("out/report.html").read_text()
@@ -142,3 +145,29 @@ def test_the_classifier_says_what_it_cannot_know(vectors, predict, cli):
     words = ("classify", "--classifier", "out/classifiers/balanced", "--output", "new.parquet")
     assert "fitted on data.embeddings" in cli(*words, "--images", "pets/test.*").err
     assert pd.read_parquet("new.parquet").set_index("key")["prediction"].sort_index().equals(wanted)
+
+
+def test_classify_takes_the_file_in_place_of_images(vectors, predict, cli):
+    wanted = predict(*GIVEN)["balanced"][[f"test.{number}.png" for number in range(16)]]
+    words = ("classify", "--classifier", "out/classifiers/balanced", "--output", "new.parquet")
+    words += ("--model.name", "never-loaded", "--images", "new.npy")
+    vectors[34] = 0
+    np.save("new.npy", 7 * vectors[32:])
+    assert "their rows are '2'" in cli(*words).error
+    assert cli(*words, "--data.skip_unreadable", "true").error is None
+    found = pd.read_parquet("new.parquet")
+    assert found["key"].tolist() == [str(row) for row in range(16) if row != 2]
+    assert found["prediction"].tolist() == wanted.drop("test.2.png").tolist()
+    assert "Give it alone" in cli(*words, "pets").error
+    np.save("new.npy", vectors[:, :8])
+    assert "the classifier takes 16" in cli(*words).error
+
+
+def test_a_dataframe_is_paired_by_position_and_keyed_by_its_index(vectors, pets, predict, caplog):
+    wanted = predict(*GIVEN)
+    frame = pets.set_index("file").rename_axis(None)
+    lightning_clip.predict("pets.yaml", data={"root": frame, "embeddings": "pets.npy"})
+    found = pd.read_parquet("out/predictions.parquet").set_index("key").sort_index()
+    assert_frame_equal(found, wanted)
+    lightning_clip.predict("pets.yaml", data={"metadata": pets[::-1], "embeddings": "pets.npy"})
+    assert "the index is not in order" in caplog.text

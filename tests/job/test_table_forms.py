@@ -54,7 +54,7 @@ def test_one_hot_labels_survive_packing(pets, predict, cli):
     assert "Give the images' folder as data.root" in cli("predict", *words).error
 
 
-def test_a_dataframe_may_hold_anything(pets):
+def test_a_dataframe_may_hold_anything(pets, monkeypatch):
     pets.loc[3, "label"] = pets.loc[5, "attribute"] = None
     pets.assign(file="pets/" + pets["file"]).to_csv("same.csv", index=False)
     wanted = as_loaded("same.csv")
@@ -65,6 +65,7 @@ def test_a_dataframe_may_hold_anything(pets):
         notes=[{"a": 1}] * 48,
     )
     before = frame.copy()
+    monkeypatch.setattr("lightning_clip.data.sources.root.contents_of", None)  # it may be a disk
     for form in (
         frame,
         frame.set_axis([7] * 48),
@@ -100,6 +101,20 @@ def test_a_dataframes_run_can_be_repeated_and_shares_no_cell(pets, cli):
     assert_frame_equal(saved(), first)
     assert cli("cache", "--clear").error is None
     assert not Path(yaml.safe_load(config)["data"]["metadata"]).exists()
+
+
+def test_classify_takes_the_files_that_a_table_lists(pets, predict, cli):
+    wanted = predict()["balanced"].head(5)
+    pd.DataFrame({"scan": wanted.index, "label": "?!"}).to_excel("pets/new.xlsx")
+    words = ("classify", "--classifier", "out/classifiers/balanced", "--output", "new.parquet")
+    words += ("--images", "pets/new.xlsx")
+    assert "Set data.file_column" in cli(*words).error
+    assert cli(*words, "--data.file_column", "scan").error is None
+    assert pd.read_parquet("new.parquet").set_index("key")["prediction"].equals(wanted)
+    frame = pd.DataFrame({"path": [Path("pets", key) for key in wanted.index]})
+    found = lightning_clip.classify("out/classifiers/balanced", frame)
+    assert found["key"].tolist() == frame["path"].map(str).tolist()
+    assert found["prediction"].tolist() == wanted.tolist()
 
 
 def test_what_was_understood_comes_before_the_model(pets, cli):

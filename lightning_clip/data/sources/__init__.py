@@ -86,7 +86,7 @@ def _read_any(folders: list[Path], root: Root) -> Listing:
 
 
 def _read_folder(root: Root) -> Listing:
-    for read in FOLDER_READERS:
+    for read in [table_of_files.read_main_table] if root.is_working_folder else FOLDER_READERS:
         if listing := read(root):
             return listing
     raise UserError(_why_unread(root))

@@ -12,7 +12,7 @@ from lightning_clip.config.run import Config, DataConfig
 from lightning_clip.data.decoding import is_picture
 from lightning_clip.data.locations import is_image, is_unsupported_image, suffix_of
 from lightning_clip.data.pixels import dicom
-from lightning_clip.data.tables import TABLE_SUFFIXES, is_table
+from lightning_clip.data.tables import TABLE_SUFFIXES, is_frame, is_table
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 from lightning_clip.utils.ownership import our_entries
@@ -76,6 +76,11 @@ class Root:
     def is_published(self) -> bool:
         """Whether the config names a published dataset, which has a form of its own."""
         return self.data.dataset not in (None, DEMO)
+
+    @property
+    def is_working_folder(self) -> bool:
+        """Whether it is only where a DataFrame's paths start, and so is not to be searched."""
+        return bool(self.given_table and is_frame(self.given_table)) and self.folder == Path.cwd()
 
     @cached_property
     def contents(self) -> Contents:

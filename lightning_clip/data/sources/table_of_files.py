@@ -5,7 +5,7 @@ import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -59,10 +59,9 @@ def read_files(path: Path, data: DataConfig) -> pd.DataFrame:
     """`key` and `_path` of the images that a table lists, whatever else it says."""
     rows, source = read_table(path, *file_columns(data)), table_name(path)
     rows = with_keys(rows[[]], rows[key_column(rows, file_columns(data), source)], source)
-    if is_frame(path):
-        rows = _with_paths(rows, Path.cwd())
-    else:
-        rows = _located(rows, path.parent, lambda: contents_of(path.parent), source)
+    rows = _with_paths(rows, Path.cwd() if is_frame(path) else path.parent)
+    if not is_frame(path):
+        rows = _found_by_name(rows, path.parent, lambda: contents_of(path.parent), source)
     check_images(Listing(rows, source), "Write the paths in full.")
     return rows.drop(columns="_row")
 
@@ -73,17 +72,17 @@ def read_main_table(root: Root) -> Listing | None:
     if table is None or (root.is_published and not mentions_column(table, data.file_column)):
         return None
     # Shards may be the archive that the images came in.
-    has_shards = not data.embeddings and bool(shards_in(folder))
+    has_shards = not (data.embeddings or root.is_working_folder) and bool(shards_in(folder))
     if has_shards and not mentions_column(table, *file_columns(data)):
         return None
     rows, column = _read_rows(table, data)
     source = table_name(table)
     if column is None:
         return Listing(rows, source)
-    if has_shards or data.embeddings or (is_frame(table) and folder == Path.cwd()):
-        rows = _with_paths(rows, folder)
-    else:
-        rows = _located(rows, folder, lambda: root.contents, source)
+    rows = _with_paths(rows, folder)
+    if not (has_shards or root.is_working_folder):
+        with suppress(UserError) if data.embeddings else nullcontext():  # files are only shown
+            rows = _found_by_name(rows, folder, lambda: root.contents, source)
     if column.lower() == "file_name" != data.file_column:  # Hugging Face's image folder
         rows = _with_named_splits(rows, _folder_splits(rows["key"]))
     if len(mostly_missing(rows)):
@@ -135,7 +134,9 @@ def _read_part(root: Root, name: str) -> pd.DataFrame | None:
         if len(part) and not len(mostly_missing(part)):
             break
     else:
-        part = _located(rows, folder, lambda: root.contents, folder / name)
+        part = _found_by_name(
+            _with_paths(rows, folder), folder, lambda: root.contents, folder / name
+        )
     if part.empty or len(mostly_missing(part)):
         return None
     files = part["_path"].str.removeprefix(f"{folder.as_posix()}/")
@@ -210,11 +211,10 @@ def _read_rows(path: Path, data: DataConfig) -> tuple[pd.DataFrame, str | None]:
     return with_keys(with_roles(rows, data, source), keys, source), column
 
 
-def _located(
+def _found_by_name(
     rows: pd.DataFrame, folder: Path, contents: Callable[[], Contents], source: Path | str
 ) -> pd.DataFrame:
-    """With `_path`. Kaggle's tables name an image without its folder, and often its suffix."""
-    rows = _with_paths(rows, folder)
+    """Mend `_path` where a table, as Kaggle's do, leaves out the images' folder or suffix."""
     if rows["key"].str.contains("/", regex=False).any() or not len(mostly_missing(rows)):
         return rows
     wanted, found = set(rows["key"]), defaultdict(list)

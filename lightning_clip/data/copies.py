@@ -4,14 +4,15 @@ Saving and resizing add fine noise that averages out. Another exposure of the sa
 in its shading, which does not. Another picture on the same background differs in some detail.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -39,6 +40,7 @@ SKETCH = np.dtype([("digest", "S32"), ("bytes", "<i8"), ("grey", "u1", (THUMBNAI
 TREES, LEAF, NEIGHBOURS = 6, 256, 3
 CHUNK = 4096  # sketches per cache file
 TASK = 16  # images or pairs that a thread takes at a time
+TASK_BYTES = 4 * 2**20  # the same for large files that wait in memory
 
 SHADING, DETAIL = 64, 256  # the sides at which shading and detail are compared
 # Each limit lies between copies and the nearest distinct images. benchmarks/job/copies.py checks.
@@ -46,6 +48,8 @@ MAX_SHADING, MAX_COLOUR, MIN_CORRELATION = 0.115, 10, 0.5
 MAX_DETAIL, MAX_RESIZED_DETAIL = 0.35, 0.6
 UNKNOWN_STEP = 24  # for formats that lose information without saying how much
 LOSSY_FORMATS = ("WEBP", "AVIF", "GIF", "JPEG2000", "HEIF")
+
+Sketch = tuple[str, int, np.ndarray]  # the fields of `SKETCH`
 
 
 def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
@@ -71,18 +75,76 @@ def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
     return names
 
 
+class Sketcher:
+    """Sketches images in other threads as their bytes pass by, which spares a read of each."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self.known = _known_sketches(cache_dir)
+        self.threads = ThreadPoolExecutor(_threads())
+        self.task: list[tuple[str, bytes, str]] = []
+        self.running: deque[Future[list[tuple[str, Sketch]]]] = deque()
+        self.made: list[tuple[str, Sketch]] = []
+        self.backlog = 2 * _threads()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        try:
+            if not error:
+                self._hand_over(backlog=0, unsaved=0)
+        finally:
+            self.threads.shutdown(cancel_futures=True)
+
+    def add(self, key: str, data: bytes, hashed: str) -> None:
+        self.task.append((key, data, hashed))
+        if len(self.task) >= TASK or sum(len(data) for _, data, _ in self.task) >= TASK_BYTES:
+            self._hand_over(self.backlog, unsaved=CHUNK)
+
+    def _hand_over(self, backlog: int, unsaved: int) -> None:
+        self.running.append(self.threads.submit(self._sketch, self.task))
+        self.task = []
+        while len(self.running) > backlog:
+            self.made += self.running.popleft().result()
+        if len(self.made) > unsaved:
+            _save(dict(self.made), self.known)
+            self.made = []
+
+    @staticmethod
+    def _sketch(task: list[tuple[str, bytes, str]]) -> list[tuple[str, Sketch]]:
+        return [(key, made) for key, data, hashed in task if (made := _sketch(data, hashed))]
+
+
+def _sketch(data: bytes, hashed: str) -> Sketch | None:
+    with suppress(UnreadableImageError):  # encoding names it
+        return hashed, len(data), thumbnail(data)
+    return None
+
+
+def _known_sketches(cache_dir: Path) -> Cache:
+    identity = {"sketch": SKETCH.descr, "decoding": DECODING_VERSION, "aspect": MAX_ASPECT_RATIO}
+    return Cache(cache_dir, "copies", identity)
+
+
+def _save(sketches: dict[str, Sketch], known: Cache) -> None:
+    known.append([*sketches], np.array([*sketches.values()], SKETCH)[:, None].view(np.uint8))
+
+
+def _threads() -> int:
+    return min(cpu_count(), 16)
+
+
 def _sketches(sources: Sequence[Source], cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the readable images, and a `SKETCH` of each."""
 
-    def sketch(row: int) -> tuple[str, int, np.ndarray] | None:
-        with suppress(UnreadableImageError):  # encoding names it
-            data = read_source(sources[row])
-            return digest(data), len(data), thumbnail(data)
+    def sketch(row: int) -> Sketch | None:
+        with suppress(UnreadableImageError):
+            data = read_source(source := sources[row])
+            return _sketch(data, source.digest if isinstance(source, Address) else digest(data))
         return None
 
     keys = np.array([s.digest if isinstance(s, Address) else file_key(s) for s in sources], object)
-    identity = {"sketch": SKETCH.descr, "decoding": DECODING_VERSION, "aspect": MAX_ASPECT_RATIO}
-    known = Cache(cache_dir, "copies", identity)
+    known = _known_sketches(cache_dir)
     missing = known.missing(keys.tolist())
     new = np.flatnonzero(missing).tolist()
     with progress("Looking for copies", len(new), delay=1) as bar:
@@ -90,8 +152,7 @@ def _sketches(sources: Sequence[Source], cache_dir: Path) -> tuple[np.ndarray, n
             rows = new[start : start + CHUNK]
             made = _in_threads(sketch, rows, bar.update)
             if good := {row: record for row, record in zip(rows, made, strict=True) if record}:
-                records = np.array([*good.values()], SKETCH)
-                known.append(keys[[*good]].tolist(), records[:, None].view(np.uint8))
+                _save({keys[row]: record for row, record in good.items()}, known)
                 missing[[*good]] = False
     records = known.read_vectors(keys[~missing].tolist())
     return np.flatnonzero(~missing), np.frombuffer(records, SKETCH)
@@ -105,7 +166,7 @@ def thumbnail(data: bytes) -> np.ndarray:
 def _in_threads(work: Callable, items: list, advance: Callable[[int], object]) -> Iterator:
     """Pillow releases the GIL."""
     tasks = (items[start : start + TASK] for start in range(0, len(items), TASK))
-    threads = ThreadPoolExecutor(min(cpu_count(), 16))
+    threads = ThreadPoolExecutor(_threads())
     try:
         for results in threads.map(lambda task: [work(item) for item in task], tasks):
             advance(len(results))

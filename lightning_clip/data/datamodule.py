@@ -23,9 +23,8 @@ from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import Dataset, copies_in, is_parted
 from lightning_clip.data.frames import load_with_frames
 from lightning_clip.data.listing import Listing
-from lightning_clip.data.load import as_dataset, index_listing, split_dataset
+from lightning_clip.data.load import as_dataset, index_listing, split_and_packed
 from lightning_clip.data.locations import Files, public, shards_in
-from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.sources.opening import open_location
 from lightning_clip.data.sources.root import contents_of
@@ -67,7 +66,7 @@ class ShardDataModule(LightningDataModule):
         given = {"data": data or None, "task": task, "seed": seed, "cache_dir": cache_dir}
         settings = load_with_frames(config, {k: v for k, v in given.items() if v is not None})
         with source_lock(settings.data.source, settings.cache_dir):
-            dataset = _packed(_split(settings), settings)
+            dataset = _readable(_split(settings), settings)
 
         self.classes, self.attributes = dataset.task.classes, dataset.task.attributes
         self.train_counts = dataset.train_counts  # [C, max(M, 1)]
@@ -150,7 +149,7 @@ def _split(config: Config) -> Dataset:
     if held and "evaluate" not in config.data.model_fields_set:
         data = config.data.model_copy(update={"evaluate": held[-1]})
         config = config.model_copy(update={"data": data})
-    return split_dataset(listed, config)
+    return split_and_packed(listed, config)
 
 
 def _listing(config: Config) -> Listing:
@@ -174,15 +173,15 @@ def _is_images_alone(config: Config) -> bool:
     return is_flat and not (found.tables or shards_in(found.folder))
 
 
-def _packed(dataset: Dataset, config: Config) -> Dataset:
-    """The readable rows, in shards. They are known beforehand, so that ranks can share evenly."""
+def _readable(dataset: Dataset, config: Config) -> Dataset:
+    """The readable rows. They are known beforehand, so that ranks can share evenly."""
     pictures = picture_names(dataset.table, config.cache_dir)
     if parted := list(filter(is_parted, copies_in(dataset.table, pictures))):
         log.warning(
             f"{dataset.source}: {len(parted):,} of the pictures have copies in several splits, "
             f"such as {some([key for key, _ in parted[0]])}. All stay where they are."
         )
-    table = with_addresses(dataset.table, config.data.source, config.cache_dir)
+    table = dataset.table
     suspects = table[(pictures == "") | (table["_fault"] != "")]
     if not (faults := find_faults(suspects, lambda _: None)):
         return replace(dataset, table=table)

@@ -1,7 +1,7 @@
 """From a config to the table of images: listed and checked first, then split and sampled."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,7 +16,7 @@ from lightning_clip.config.section import SPLITS
 from lightning_clip.config.task import Task
 from lightning_clip.data.attributes import index_attributes
 from lightning_clip.data.audited import audit_bins
-from lightning_clip.data.copies import picture_names
+from lightning_clip.data.copies import Sketcher, picture_names
 from lightning_clip.data.dataset import (
     OWN_COLUMNS,
     PATIENT,
@@ -41,6 +41,7 @@ from lightning_clip.data.more_labels import (
 from lightning_clip.data.one_hot import with_one_hot_labels
 from lightning_clip.data.patients import renumbered
 from lightning_clip.data.predictions import index_predictions
+from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.splits import (
     draw_splits,
@@ -79,6 +80,28 @@ def split_dataset(listed: Dataset, config: Config) -> Dataset:
     warn_if_scored(table, config.data.evaluate)
     counts = _train_counts(table, listed.task)
     return replace(listed, table=_sampled(table, config), train_counts=counts, copies=copies)
+
+
+def split_and_packed(listed: Dataset, config: Config, splits: Collection[str] = SPLITS) -> Dataset:
+    """The rows of `split_dataset` that are in `splits`, with addresses if they are to be read.
+
+    Where it is known which files are needed, they are packed before the search for copies, which
+    then need not read them.
+    """
+
+    def packed(dataset: Dataset, is_searched: bool) -> Dataset:
+        if config.data.embeddings:
+            return dataset
+        with Sketcher(config.cache_dir) as sketcher:
+            on_read = None if is_searched else sketcher.add
+            table = with_addresses(dataset.table, config.data.source, config.cache_dir, on_read)
+        return replace(dataset, table=table)
+
+    if not (listed.has_splits or config.data.max_per_group) and set(SPLITS) <= set(splits):
+        return split_dataset(packed(listed, is_searched=False), config)
+    dataset = split_dataset(listed, config)
+    table = dataset.table[dataset.table["split"].isin(splits)].reset_index(drop=True)
+    return packed(replace(dataset, table=table), is_searched=not listed.has_splits)
 
 
 def listing_to_pack(config: Config) -> Listing:

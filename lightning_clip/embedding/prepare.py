@@ -10,9 +10,8 @@ import torch
 from lightning_clip.config.run import Config
 from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import Dataset, copies_in, is_parted
-from lightning_clip.data.load import list_dataset, split_dataset
+from lightning_clip.data.load import list_dataset, split_and_packed
 from lightning_clip.data.predictions import refuse_blanks
-from lightning_clip.data.shards.write import with_addresses
 from lightning_clip.data.splits import join_units
 from lightning_clip.data.understood import about_prompts, tell_understood
 from lightning_clip.data.vectors import refuse_vectors
@@ -52,17 +51,13 @@ def in_shards(
     """The rows of `splits` and of the methods' pools, with addresses if they are to be read."""
     source, needed = config.data.source, {*splits, *(s for method in methods for s in method.pool)}
     with source_lock(source, config.cache_dir):
-        dataset = split_dataset(listed, config)
-        dataset = replace(dataset, table=dataset.table[dataset.table["split"].isin(needed)])
+        dataset = split_and_packed(listed, config, needed)
         if listed.has_splits:  # a drawn split has seen to its copies
             dataset = _without_leaks(dataset, config)
         _check_pools(dataset.table, methods)
         if not config.data.skip_unreadable:  # else a blank may be of an image that is skipped
             refuse_blanks(dataset.table, config.data.evaluate, dataset.source)
-        table = dataset.table.reset_index(drop=True)
-        if not config.data.embeddings:
-            table = with_addresses(table, source, config.cache_dir)
-    return replace(dataset, table=table)
+    return replace(dataset, table=dataset.table.reset_index(drop=True))
 
 
 def _check_prediction_names(config: Config) -> None:

@@ -3,9 +3,11 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+import xxhash
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Image
 from torchvision.transforms.functional import pil_to_tensor
 
@@ -85,3 +87,27 @@ def test_diagnose_and_the_labelling_page_show_a_datasets_pictures(pets, predict,
 def test_the_datamodule_takes_an_archive_of_images_without_labels(pets):
     Path("pets/metadata.csv").unlink()
     assert pixels(save("zip", pets)).keys() == set(pets["file"])
+
+
+@pytest.mark.parametrize("form", ["folder", "folder without a split", "zip"])
+def test_a_first_run_reads_and_hashes_an_image_once_before_it_encodes(
+    form, pets, predict, monkeypatch
+):
+    if "split" in form:
+        pets.drop(columns="split").to_csv("pets/metadata.csv", index=False)
+    root, image = (
+        save(form, pets) if form == "zip" else "pets",
+        Path("pets/test.0.png").read_bytes(),
+    )
+    read, hashed, read_bytes, digest = [], [], Path.read_bytes, xxhash.xxh3_128_hexdigest
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or read_bytes(path))
+    monkeypatch.setattr(
+        xxhash, "xxh3_128_hexdigest", lambda data: hashed.append(bytes(data)) or digest(data)
+    )
+    # Random pictures of one colour are shortlisted as copies, and read again to be compared.
+    monkeypatch.setattr(
+        "lightning_clip.data.copies._originals", lambda found, _: np.arange(len(found))
+    )
+    predict("--data.root", root, "--report.images", "false")
+    assert read.count("test.0.png") == (2 if form == "zip" else 1)  # a zip's files are not packed
+    assert hashed.count(image) == 2  # the encoder's read checks that the bytes are still the same

@@ -1,5 +1,6 @@
 """Addresses of image files that are read where they lie, and not packed."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from lightning_clip.utils.digests import digest, stamp
 
 FILES_PER_NOTE = 8192  # all that a killed run has to read again
 
+OnRead = Callable[[str, bytes, str], object]
+"""Is given the key, bytes and hash of each file that is read, to spare its owner a second read."""
+
 
 def file_key(path: Path) -> str:
     """Changes when the file does; "" if it cannot be found, and reading it gives the reason."""
@@ -22,19 +26,23 @@ def file_key(path: Path) -> str:
     return ""
 
 
-def addressed_in_place(table: pd.DataFrame, cache_dir: Path) -> pd.DataFrame:
+def addressed_in_place(
+    table: pd.DataFrame, cache_dir: Path, on_read: OnRead | None = None
+) -> pd.DataFrame:
     """As `with_addresses`, for files that are read where they lie: one pass is worth no copy."""
     table = table.assign(_fault="")
     if "_path" not in table:
         return table
     paths = table["_path"].dropna()
-    digests, faults = _hashes(paths.tolist(), cache_dir)
+    digests, faults = _hashes(paths.tolist(), cache_dir, on_read)
     files = {"_shard": paths, "_start": 0, "_end": WHOLE_FILE, "_digest": digests, "_fault": faults}
     located = pd.DataFrame(files).combine_first(table[table.columns.intersection([*files])])
     return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
 
 
-def _hashes(paths: list[str], cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
+def _hashes(
+    paths: list[str], cache_dir: Path, on_read: OnRead | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Each file's hash, or else why it cannot be read. An unchanged file is read only once."""
     known = Cache(cache_dir, "digests", {"of": "image files"})
     stamps = np.array([file_key(Path(path)) for path in paths], object)
@@ -44,9 +52,12 @@ def _hashes(paths: list[str], cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
 
     def note(row: int) -> None:
         try:
-            digests[row] = digest(read_file(Path(paths[row])))
+            digests[row] = digest(data := read_file(Path(paths[row])))
         except UnreadableImageError as error:
             faults[row] = str(error)
+        else:
+            if on_read:
+                on_read(stamps[row], data, digests[row])
 
     new = np.flatnonzero(missing)
     with progress("Reading", len(new), delay=1) as bar:

@@ -24,7 +24,7 @@ from lightning_clip.data.decoding import (
 from lightning_clip.data.listing import Listing
 from lightning_clip.data.locations import suffix_of
 from lightning_clip.data.pixels.dicom import is_dicom
-from lightning_clip.data.shards.in_place import addressed_in_place, file_key
+from lightning_clip.data.shards.in_place import OnRead, addressed_in_place, file_key
 from lightning_clip.data.shards.index import (
     ADDRESS_COLUMNS,
     ANY_IMAGE,
@@ -97,7 +97,9 @@ def _write_shard(samples: Iterator[Sample], path: Path) -> list[int]:
     return ends
 
 
-def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.DataFrame:
+def with_addresses(
+    table: pd.DataFrame, source: object, cache_dir: Path, on_read: OnRead | None = None
+) -> pd.DataFrame:
     """The table with each image's address, after packing the files that are new or changed.
 
     `source` names the dataset, whose shards share a folder. `_fault` is the reason why a file could
@@ -108,7 +110,7 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
         return table
     loose = table["_path"].dropna()
     if loose.str.startswith(part_folder(cache_dir, "unpacked").as_posix()).all():
-        return addressed_in_place(table, cache_dir)  # they are our copies already
+        return addressed_in_place(table, cache_dir, on_read)  # they are our copies already
     keys = pd.Series([file_key(Path(path)) for path in loose], loose.index, dtype=str)
     faults: dict[Any, str] = {}
 
@@ -120,7 +122,7 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
             except UnreadableImageError as error:
                 faults[row] = str(error)
 
-    found = cached_copies(keys, read, source, cache_dir)
+    found = cached_copies(keys, read, source, cache_dir, on_read)
     table.loc[list(faults), "_fault"] = list(faults.values())
     located = found.combine_first(table[table.columns.intersection(ADDRESS_COLUMNS)])
     located = located.fillna({"_shard": "", "_digest": "", "_start": 0, "_end": 0})
@@ -128,7 +130,11 @@ def with_addresses(table: pd.DataFrame, source: object, cache_dir: Path) -> pd.D
 
 
 def cached_copies(
-    keys: pd.Series, read: ReadImages, source: object, cache_dir: Path
+    keys: pd.Series,
+    read: ReadImages,
+    source: object,
+    cache_dir: Path,
+    on_read: OnRead | None = None,
 ) -> pd.DataFrame:
     """The address of each key's image among the cache's shards of `source`.
 
@@ -137,7 +143,7 @@ def cached_copies(
     folder = part_folder(cache_dir, "shards") / digest_json(source)
     packed = _addresses_in(sorted(folder.glob("*.tar")), cache_dir)
     if len(new := keys[~keys.isin(packed.index)]):
-        shards = _pack(read(new), folder, cache_dir)
+        shards = _pack(read(new), folder, cache_dir, on_read)
         if len(added := _addresses_in(shards, cache_dir)):
             megabytes = sum(path.stat().st_size for path in shards) / 1e6
             log.info(f"Copied {len(added):,} images ({megabytes:,.1f} MB) into {folder}")
@@ -145,12 +151,16 @@ def cached_copies(
     return packed[~packed.index.duplicated()].reindex(keys).set_axis(keys.index)
 
 
-def _pack(images: Iterator[tuple[str, bytes]], folder: Path, cache_dir: Path) -> list[Path]:
+def _pack(
+    images: Iterator[tuple[str, bytes]], folder: Path, cache_dir: Path, on_read: OnRead | None
+) -> list[Path]:
     """New shards. Each is indexed as it is written, so that it need not be read again."""
     rows: list[dict[str, Any]] = []
 
     def sample(key: str, data: bytes) -> Sample:
         rows.append({"key": key, "_digest": digest(data), "size": len(data)})
+        if on_read:
+            on_read(key, data, rows[-1]["_digest"])
         return {"__key__": key, ANY_IMAGE[1:]: data}
 
     shards, samples = [], starmap(sample, images)

@@ -43,17 +43,24 @@ DAMAGE = (
 UTF8_NAME, ENCRYPTED = 0x800, 0x1  # flags of a zip's member
 BLOCK = 4096  # the least room that a file takes
 MEMBERS_PEEKED = 1000
+MAX_CAUSE = 300  # characters; zipfile may quote a damaged header whole
 
 
-def is_archive(path: Path, cache_dir: Path, label: str = "label") -> bool:
-    """Whether it holds folders to unpack. A tar may instead be a shard, with a field `label`."""
+def is_archive(path: Path, cache_dir: Path, label: str | None = "label") -> bool:
+    """Whether it holds folders to unpack.
+
+    A tar may instead be a shard, whose samples have the field `label`. With None, it is one.
+    """
     if is_shard(path.name):
+        if label is None:
+            return False
         note = part_folder(cache_dir, "indexes") / digest_json([stamp(path), label])
         if (found := read_note(note)) is None:
             write_note(note, found := _holds_folders(path, label))
         return found
     # A download may have no suffix to tell. Workbooks are zips too.
-    return is_zip(path.name) or (not is_table(path.name) and starts_as_zip(path))
+    is_named = is_zip(path.name) or path.name.lower().endswith((".tar.bz2", ".tar.xz"))
+    return is_named or (not is_table(path.name) and starts_as_zip(path))
 
 
 def several_archives(place: object, names: list[str]) -> str:
@@ -151,7 +158,7 @@ def extract(archive: Path, folder: Path, source: str) -> None:
     except DAMAGE as error:
         if isinstance(error, OSError) and error.errno in DISK_FAULTS:
             raise
-        cause = getattr(error, "strerror", None) or str(error).partition(":\n")[0]
+        cause = getattr(error, "strerror", None) or str(error).partition(":\n")[0][:MAX_CAUSE]
         cause = {"File is not a zip file": "it is cut short, or no zip"}.get(cause, cause)
         place = f" at {target.member!r}" if target.member and target.member not in cause else ""
         raise UserError(

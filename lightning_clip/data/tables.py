@@ -136,12 +136,12 @@ def mentions_column(path: Path, *names: str) -> bool:
     return _header(head, names) is not None
 
 
-def holds_bytes(path: Path) -> bool:
+def may_hold_bytes(path: Path) -> bool:
     """Whether a Parquet file has a column of bytes, at any depth, as one with images in it does."""
     try:
         schema = pq.read_metadata(path).schema
     except READ_ERRORS:
-        return False
+        return True  # the reader of datasets names the damage
     leaves = map(schema.column, range(len(schema)))
     return any(
         leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE" for leaf in leaves

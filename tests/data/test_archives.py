@@ -65,7 +65,7 @@ def test_an_archive_gives_what_its_folder_does(
     assert list_unlabelled([path], tmp_path / "cache")["key"].tolist() == sorted(FILES)
 
 
-@pytest.mark.parametrize("form", ["zip", "gztar"])
+@pytest.mark.parametrize("form", ["zip", "gztar", "xztar"])
 def test_roboflows_tables_of_classes(form, root, load, named, tmp_path):
     table = "filename, cat, dog\n{0}1.jpg, 1, 0\n{0}2.jpg, 0, 1\n"
     for split in ("train", "valid", "test"):
@@ -92,6 +92,13 @@ def test_a_table_inside_beside_or_chosen_within(archive, load, named, tmp_path):
 def test_a_wrapping_train_folder_is_no_split(archive, load):
     path = archive({f"train/{kind}/{n}.jpg": kind + n for kind in ("cat", "dog") for n in "123"})
     assert "test" in set(load(path).table["split"])
+
+
+def test_one_part_of_an_archive_and_a_pattern_of_archives(archive, load, tmp_path):
+    path = archive(inside("one/one/", FILES) | {"two/a.jpg": "a"})
+    assert set(load(path / "one").table["key"]) == set(FILES)
+    archive({"b.jpg": "b"}, "more.zip")
+    assert len(list_unlabelled([tmp_path / "*.zip"], tmp_path / "cache")) == len(FILES) + 2
 
 
 def test_a_folder_of_archives_says_to_name_one(archive, load, tmp_path):

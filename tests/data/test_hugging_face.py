@@ -208,6 +208,13 @@ def test_keys_are_file_names_where_those_tell_images_apart(save, load, contents)
     }
 
 
+def test_a_column_of_names_gives_the_keys(save, load):
+    path = save("test.parquet", pets("a", "b", id=(Value("int64"), [7, 8])))
+    assert load(path, file_column="id").table["key"].tolist() == ["7", "8"]
+    with pytest.raises(UserError, match="no column 'ids'"):
+        load(path, file_column="ids")
+
+
 @pytest.mark.parametrize("further", [[], [cell("c.jpg")]])
 def test_cells_that_hold_only_a_path(further, root, save, touch, load, contents, monkeypatch):
     monkeypatch.chdir(root)
@@ -271,8 +278,9 @@ def test_every_cut_is_one_line_that_names_the_file(form, root, save, load):
     whole = path.read_bytes()
     for length in [*range(0, len(whole), 97), len(whole) - 8]:
         path.write_bytes(whole[:length])
-        with pytest.raises(UserError, match=rf"^[^\n]*{path.name} cannot be read[^\n]*$"):
-            load(root)
+        for location in (root, path):
+            with pytest.raises(UserError, match=rf"^[^\n]*{path.name} cannot be read.*again\.$"):
+                load(location)
 
 
 def test_a_clone_without_its_large_files(root, load):

@@ -6,6 +6,7 @@ rank reads just its own images, so one huge shard splits and resumes as well as 
 
 import gzip
 import io
+import os
 import shutil
 import tarfile
 import zlib
@@ -58,7 +59,7 @@ def index_shard(path: Path, cache_dir: Path) -> pd.DataFrame:
     try:
         plain = _decompressed(path, cache_dir) if path.suffix in (".gz", ".tgz") else path
         if (index := read_entry(entry, INDEX.names)) is None:
-            index = pa.Table.from_pylist(list(_walk(plain)), INDEX)
+            index = pa.Table.from_pylist(list(_walk(plain, path)), INDEX)
             write_entry(entry, index)
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise UserError(
@@ -120,14 +121,15 @@ class _BoundedReader(io.BufferedReader):
         return super().read(size)
 
 
-def _walk(path: Path) -> Iterator[dict[str, Any]]:
+def _walk(plain: Path, path: Path) -> Iterator[dict[str, Any]]:
+    """`plain` is `path`, decompressed if need be."""
     from webdataset.tariterators import group_by_keys  # imports torch
 
     def refuse(error: Exception) -> bool:
         name = str(error.args[0]).partition(": duplicate")[0]
         raise UserError(f"{path}: the member {name!r} occurs twice. Rename one.") from error
 
-    with _BoundedReader(io.FileIO(path)) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+    with _BoundedReader(io.FileIO(plain)) as file, tarfile.open(fileobj=file, mode="r:") as tar:
         for sample in group_by_keys(members_of(tar), handler=refuse):
             members = {name: m for name, m in sample.items() if isinstance(m, tarfile.TarInfo)}
             yield _describe(path, tar, sample["__key__"], members)
@@ -156,7 +158,7 @@ def _describe(
 
     images = [member for name, member in members.items() if _is_image(name)]
     if len(images) != 1:
-        if not images and tar.offset >= path.stat().st_size:
+        if not images and tar.offset >= os.fstat(tar.fileobj.fileno()).st_size:  # type: ignore[attr-defined]
             raise tarfile.ReadError(f"it ends inside sample {key!r}")
         raise UserError(
             f"{path}: sample {key!r} needs one image and has the members {some(members)}. "

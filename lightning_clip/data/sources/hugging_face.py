@@ -30,7 +30,7 @@ from lightning_clip.data.shards.index import ADDRESS_COLUMNS
 from lightning_clip.data.sources.root import Contents, Root, warn_unread
 from lightning_clip.data.sources.shards import labelled
 from lightning_clip.data.sources.table_of_files import unlisted
-from lightning_clip.data.tables import find_column
+from lightning_clip.data.tables import find_column, need_column
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest
 from lightning_clip.utils.errors import UserError, some
@@ -45,7 +45,7 @@ class Parts:
     """The files of one dataset, each with its column of images."""
 
     def __init__(self, files: Files, data: DataConfig) -> None:
-        self.files = files
+        self.files, self.data = files, data
         opened = {
             name: ColumnarFile(files.folder / name) for name in files.names() if is_columnar(name)
         }
@@ -63,15 +63,28 @@ class Parts:
             rows = f"{name}/" + pd.Series(range(len(cells))).astype("str")
             samples.append(pd.DataFrame({"key": rows, "part": name, "path": paths.array}))
             for label, names in file.class_names.items():
-                own, _ = distinct_names(names)
-                cells[label] = _named(cells[label], own, file.path)
-                declared.setdefault(label, {}).update(zip(own, names, strict=True))
+                distinct, _ = distinct_names(names)
+                cells[label] = _named(cells[label], distinct, file.path)
+                declared.setdefault(label, {}).update(zip(distinct, names, strict=True))
             fields.append(cells)
-        table = pd.concat(samples, ignore_index=True)
+        table, cells = pd.concat(samples, ignore_index=True), pd.concat(fields, ignore_index=True)
+        names = cells[own].fillna("") if (own := self._key_column(cells)) else table["path"]
         # datasets keeps a file's name without its folders, so two classes may each have a 1.jpg.
-        is_telling = (table["path"] != "") & ~table["path"].duplicated(keep=False)
-        table["key"] = table["path"].where(is_telling, table["key"])
-        return table, pd.concat(fields, ignore_index=True).fillna(""), declared
+        is_telling = (names != "") & ~names.duplicated(keep=False)
+        return table.assign(key=names.where(is_telling, table["key"])), cells.fillna(""), declared
+
+    @property
+    def is_image_column_chosen(self) -> bool:
+        return bool(
+            find_column([column for _, column in self.parts.values()], self.data.file_column)
+        )
+
+    def _key_column(self, cells: pd.DataFrame) -> str | None:
+        """data.file_column may name the images' column, one of their names, or data.metadata's."""
+        name = self.data.file_column
+        if name == "file" or self.is_image_column_chosen or self.data.metadata:
+            return find_column(cells.columns, name)
+        return need_column(cells, name, self.files.name, "Set data.file_column.")
 
     def locations(self, samples: pd.DataFrame, cache_dir: Path) -> pd.DataFrame:
         """For whole parts of the samples: `_path` if all cells name files, or else addresses."""
@@ -95,8 +108,8 @@ class Parts:
 
 def read_evident(root: Root) -> Listing | None:
     """A folder that holds nothing else to read, or whose files `datasets` has numbered."""
-    is_a_tables = root.data.root is None or (root.given_table and not root.data.metadata)
-    if is_a_tables or root.folder == root.folder.parent:  # it may be a whole disk
+    is_around_table = root.data.root is None or (root.given_table and not root.data.metadata)
+    if is_around_table or root.folder == root.folder.parent:  # it may be a whole disk
         return None
     return read_in_folder(root) if is_evident(root.contents) else None
 
@@ -151,9 +164,7 @@ def read_named(files: Files, root: Root) -> Listing | None:
         is_code = not fields[own].str.lower().isin(["", *SPLIT_NAMES]).all()  # such as 0, 1, 2
         fields = fields.rename(columns={own: unreserved("split")} if is_code else {})
 
-    if any(
-        column.casefold() == data.file_column.casefold() for _, column in dataset.parts.values()
-    ):
+    if dataset.is_image_column_chosen:
         data = data.model_copy(update={"file_column": "file"})  # that of data.metadata
     listing, data = labelled(
         Listing(samples[["key"]].assign(split=splits), files.name),

@@ -28,7 +28,7 @@ def open_location(
 ) -> Files | list[Path]:
     """Its files, or else its folder. Of an archive, each folder around the data, inner first.
 
-    `label` is as for `is_archive`. With None, every tar is a shard.
+    `label` is as for `is_archive`.
     """
     if is_url(location):
         from lightning_clip.data.remote.mirror import Mirror
@@ -36,20 +36,17 @@ def open_location(
         mirror = Mirror(location, cache_dir)
         files = Files(public(location), *mirror.files(), is_chosen=not mirror.is_folder)
     elif (path := through_archives(Path(location), cache_dir)).is_dir():
-        return [path]
+        return [path] if path == Path(location) else _unwrapped(path)
     else:
         files = Files(location, *expand(path))
     first, *others = files.paths
-    if (
-        others
-        or (is_shard(first.name) and not label)
-        or not is_archive(first, cache_dir, label or "")
-    ):
+    if others or not is_archive(first, cache_dir, label):
         return files
-    folders = [unpacked(first, cache_dir)]
-    while inner := _wrapped(folders[0]):
-        folders.insert(0, inner)
-    return folders
+    return _unwrapped(unpacked(first, cache_dir))
+
+
+def _unwrapped(folder: Path) -> list[Path]:
+    return [*_unwrapped(inner), folder] if (inner := _wrapped(folder)) else [folder]
 
 
 def _wrapped(folder: Path) -> Path | None:

@@ -33,9 +33,9 @@ from lightning_clip.data.tables import (
     TABLE_SUFFIXES,
     find_column,
     first_column,
-    holds_bytes,
     is_frame,
     key_column,
+    may_hold_bytes,
     mentions_column,
     read_table,
     table_name,
@@ -52,7 +52,7 @@ def lists_files(path: Path, data: DataConfig) -> bool:
     suffix = suffix_of(path.name)
     if suffix not in TABLE_SUFFIXES or not is_file(str(path)):
         return False
-    return suffix not in PARQUET or bool(data.embeddings) or not holds_bytes(path)
+    return suffix not in PARQUET or bool(data.embeddings) or not may_hold_bytes(path)
 
 
 def read_files(path: Path, data: DataConfig) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from lightning_clip.config.run import DataConfig
 from lightning_clip.config.section import absolute
 from lightning_clip.data.layouts import is_columnar
 from lightning_clip.data.listing import paths_under, warn_left_out
-from lightning_clip.data.locations import Files, public
+from lightning_clip.data.locations import Files, is_zip, public
 from lightning_clip.data.patients import only_images
 from lightning_clip.data.pixels.dicom import folder_of_index
 from lightning_clip.data.sources import hugging_face
@@ -64,6 +64,8 @@ def _list(location: str, cache_dir: Path, data: DataConfig) -> list[pd.DataFrame
     if lists_files(path := through_archives(Path(location), cache_dir), data):
         return [read_files(path, data).assign(origin=path.parent.as_posix())]
     opened = open_location(location, cache_dir)
+    if isinstance(opened, Files) and all(map(is_zip, opened.names())):
+        return [part for path in opened.paths for part in _list(str(path), cache_dir, data)]
     if isinstance(opened, Files):
         shards, names = shards_among(opened), opened.names()
         # A file that is named outright is taken for an image whatever its suffix.

@@ -25,17 +25,21 @@ REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 SETTING = "rehearsal" if REHEARSAL else DEVICE.type
 BACKEND: Backend = "torch" if SETTING == "cpu" else "triton"
 MODES: list[Mode] = ["accurate"] if SETTING == "cpu" else ["accurate", "fast"]
+# One thread's CPU time is its wall time on a quiet machine, and suffers less on a busy one.
+CLOCK = (
+    time.process_time if SETTING == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+)
 RESULTS = Path(__file__).parent / "results"
 
 
 def seconds(job: Job, calls: int = 1) -> float:
-    """Wall time per call, launch overhead included."""
+    """Time per call, launch overhead included."""
     _synchronize()
-    start = time.perf_counter()
+    start = CLOCK()
     for _ in range(calls):
         job()
     _synchronize()
-    return (time.perf_counter() - start) / calls
+    return (CLOCK() - start) / calls
 
 
 def median_seconds(jobs: dict[str, Job], budget: float) -> tuple[dict[str, float], int]:
@@ -100,9 +104,12 @@ def describe_machine() -> str:
         info = Path("/proc/cpuinfo")
         names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
         name = names[0] if names else platform.machine()
-        hardware = (
-            f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+        threads = (
+            "1 thread, CPU time"
+            if torch.get_num_threads() == 1
+            else f"{torch.get_num_threads()} threads"
         )
+        hardware = f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads}"
     libraries = [name for name in ("torch", "triton", "numpy") if find_spec(name)]
     return "; ".join([hardware, *(f"{name} {version(name)}" for name in libraries)])
 

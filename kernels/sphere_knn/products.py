@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 _MANY_ROWS = 128  # fewer spend their time reading the references
+_LARGE_PRODUCT = 2**25  # multiplications; oneDNN compiles a kernel for each shape
 _UNCACHED = 2**23  # from this many numbers on, references come from main memory
 
 
@@ -69,15 +70,14 @@ class Int8(Rounded):
     """The sums are exact. Queries get 7 bits, since AVX2 adds two products in 16 bits."""
 
     typical_error, output_error = 2**-6, 0.0
-    min_width, width_per_neighbor = 4096, 96
+    min_width, width_per_neighbor = 3072, 96
 
     def __init__(self, numbers: Tensor, scales: Tensor) -> None:
         self._points = torch.ops.onednn.qlinear_prepack(numbers, None)
         self._scales = scales.flatten()
         self._zeros = torch.zeros_like(self._scales, dtype=torch.int64)
-        self._shift = (
-            numbers.sum(1) * self._scales * -64
-        )  # undoes the 64 that makes queries unsigned
+        self._shift = torch.zeros_like(self._scales)  # undoes the 64 that makes queries unsigned
+        self._shift = -self.products(torch.zeros_like(numbers[:1]))[0]
 
     @staticmethod
     def round(rows: Tensor, are_queries: bool) -> tuple[Tensor, Tensor]:
@@ -125,9 +125,12 @@ def _checked(coarse: type[Rounded]) -> type[Rounded] | None:
 
 
 def _prefers_onednn(rows: int, numbers: int) -> bool:
-    """torch's own product is MKL's. On AMD's CPUs it forgoes AVX-512, and reads memory slowly."""
-    has_gain = _features().get("avx512_f") if rows >= _MANY_ROWS else numbers >= _UNCACHED
-    return bool(has_gain) and "AMD" in _features().get("cpu_name", "")
+    """torch's own product is MKL's, which is tuned for Intel's AVX-512 and memory, not AMD's."""
+    if rows < _MANY_ROWS:
+        may_gain = numbers >= _UNCACHED
+    else:
+        may_gain = rows * numbers >= _LARGE_PRODUCT and _features().get("avx512_f", False)
+    return may_gain and "AMD" in _features().get("cpu_name", "")
 
 
 def _features() -> Mapping[str, Any]:

@@ -25,7 +25,7 @@ from .selection import smallest_squares, uses_numpy
 
 TILE = 2**14  # references in one product
 _ALIGNMENT = 64  # of a tile's size; an odd one takes oneDNN a third longer
-_PIECE = 256  # references rounded at a time, which stay in the cache
+_PIECE = 1024  # references rounded at a time, which stay in the cache
 _MIN_QUERIES, _MAX_K = 256, 64
 _MIN_DIM, _MAX_DIM = 256, 2**15  # the product must be most of the time; its sums must fit int32
 _CROWDED = 1 / 32  # a shortlist of more than this share of a tile costs more than it saves

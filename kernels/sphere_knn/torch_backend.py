@@ -29,12 +29,12 @@ from .rules import FAR_COSINE, KEY_COLUMNS, MAX_LENGTH, MIN_LENGTH
 from .selection import smallest_squares, uses_numpy
 from .shortlist import TILE, Shortlist, format_for
 
-# Distances held at a time: by each sorting thread, by a CPU otherwise, and by an accelerator.
+# Distances held at a time: by a thread that sorts small groups, at most by any thread of a CPU,
+# and by an accelerator.
 _THREAD_BLOCK, _CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**22, 2**26
 _MIN_ROWS = 256  # a product with fewer rows is bound by reading the references
 _WIDE_ROWS = 1024  # with large groups, more rows still gain a tenth
-_CPU_TILE = 2**21  # distances in one product, where a block's rows and one group have more
-_FEW_ROWS = 64
+_FEW_ROWS = 64  # so few are searched without a plan of blocks
 _PROBES = 16  # queries on which a shortlist is tried first
 _MAX_COSINE = 1 - 2**-24  # keeps theta / sin theta from 0 / 0
 
@@ -71,7 +71,6 @@ def neighbors(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _is_small(queries: Tensor, bank: Bank) -> bool:
-    """Whether planning blocks would take a good part of the time."""
     count = queries.shape[0]
     return 0 < count <= _FEW_ROWS and count * bank.sq_norms.numel() <= _THREAD_BLOCK
 
@@ -106,14 +105,14 @@ def _search(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
     """The identity above on one block. `angles` is theta; `stretch` is s over a query's length."""
     count, (groups, width, dim) = queries.shape[0], bank.points.shape
     queries, lengths, any_broken = _with_lengths(queries)
-    literal = []
+    literal = []  # rows, group and tangents of the queries that are nearly opposite a mean
     if bank.metric == "chord":
         angles, stretch = torch.ones_like(lengths), lengths.reciprocal()
     else:
         cosines = linear(queries, bank.means).div_(lengths).clamp_(-1, _MAX_COSINE)  # [N, G]
         angles = cosines.acos()
         stretch = angles / angles.sin().mul_(lengths)
-        if not cosines.min().item() >= FAR_COSINE:  # s magnifies rounding, so map these literally
+        if not cosines.min().item() >= FAR_COSINE:  # s magnifies rounding, so these are mapped
             far = cosines < FAR_COSINE
             for group in far.any(0).nonzero().flatten().tolist():
                 rows = far[:, group]
@@ -130,7 +129,7 @@ def _search(queries: Tensor, bank: Bank, k: int) -> tuple[Tensor, Tensor]:
         partial = torch.addcmul(sq_norms, dots, stretch, value=-2, out=dots)
         return smallest_squares(partial, offsets, min(k, points.shape[1]))
 
-    tile = 64 * max(_CPU_TILE // (64 * count), k)
+    tile = 64 * max(_CPU_BLOCK // (64 * count), k)
     if width <= tile or not queries.is_cpu:
         squares, indices = search_tile(bank.points, bank.sq_norms)
     else:
@@ -202,7 +201,7 @@ def _blocks(count: int, bank: Bank, threads: int, shortlisted: bool) -> list[tup
         size = _THREAD_BLOCK
         rows = size // max(width, dim) if width <= KEY_COLUMNS else _WIDE_ROWS
         rows = max(min(rows, _CPU_BLOCK // min(width, TILE)) if shortlisted else rows, _MIN_ROWS)
-        if count >= threads * _MIN_ROWS:  # the same number of rows for every thread
+        if count >= threads * max(_MIN_ROWS, size / (groups * width)):  # equal shares for threads
             rows = ceil(count / (threads * ceil(count / (threads * rows))))
     step = 1 if shortlisted else size // (max(min(rows, count), 1) * width)
     return list(product(spans(count, rows), spans(groups, step)))

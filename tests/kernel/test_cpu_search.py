@@ -75,12 +75,18 @@ def test_selection_matches_a_full_sort(seed):
 
 @pytest.mark.parametrize("metric", ["tangent", "chord"])
 def test_float32_search_joins_its_tiles(clusters, monkeypatch, metric):
-    monkeypatch.setattr(torch_backend, "_CPU_TILE", 1)
+    monkeypatch.setattr(torch_backend, "_CPU_BLOCK", 1)
     queries, references = clusters(40, [64 * 3 * 4 + 1, 600], 16)  # the last tile has one row
     queries[0] = 0.05 * queries[0] - references[0].mean(0)  # mapped literally
     queries[1] = references[0][-1]
     found = DensityIndex(references, 3, metric).neighbors(queries)
     assert_nearest(found, queries, references, metric, 3 * ERROR)
+
+
+@pytest.mark.parametrize("size", [37, 301])
+def test_many_queries_and_an_odd_number_of_references(clusters, size):
+    queries, references = clusters(300, [size] * 3, 16)
+    assert_nearest(DensityIndex(references, 4).neighbors(queries), queries, references, "tangent")
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -165,7 +171,8 @@ def test_antipodes_and_the_centre(coarse, clusters):
     torch.testing.assert_close(found.distances[:, 0].double(), expected.values, atol=1e-5, rtol=0)
 
 
-def test_threads_share_a_shortlist(coarse, clusters):
+def test_threads_share_a_shortlist(coarse, clusters, monkeypatch):
+    monkeypatch.setattr(torch_backend, "_THREAD_BLOCK", 2**10)
     queries, references = clusters(520, [600], 16)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -215,6 +222,7 @@ def test_sums_that_lose_their_digits_fail_the_self_check():
 def test_onednn_s_float32_product(clusters, monkeypatch):
     features = {"avx512_f": True, "cpu_name": "AMD EPYC"}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(products, "_LARGE_PRODUCT", 1)
     monkeypatch.delattr(products, "linear")
     queries, references = clusters(130, [50, 60, 300], 24)
     found = DensityIndex(references, 5).neighbors(queries.T.contiguous().T)

@@ -93,7 +93,9 @@ class Auto(Method):
             self.worst_groups[name] = worst
             if worst > best and worst > own + REQUIRED_LEAD * math.hypot(own_error, error):
                 self.choice, self.chosen, best = name, rival, worst
-                self._held_out = replace(held.scored, scores=scores)
+                self._held_out = replace(
+                    held.scored, scores=scores, are_ratios=isinstance(rival, Dat)
+                )
         if isinstance(self.chosen, Dat):  # so far it was fitted on folds only
             self.chosen.fit(prompts, with_attributes(prompts, pool.labelled()))
 
@@ -121,7 +123,7 @@ def _rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Can
 
 def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator[Candidate]:
     """One for each lambda, unfitted; none if some fold leaves too little to fit on."""
-    scores = torch.empty(len(LAMBDAS), *held.scored.scores.shape)
+    scores = torch.empty(len(LAMBDAS), *held.scored.scores.shape, dtype=torch.float64)
     for fold in held.folds.unique():
         inside = held.folds == fold
         rest = without_cues(prompts, held.pool[~inside])  # DAT has no prompts for a found cue
@@ -131,7 +133,7 @@ def _dat_rivals(prompts: Prompts, balanced: Balanced, held: HeldOut) -> Iterator
             return
         dat = Dat(herdings=TRIAL_HERDINGS).fit_groups(prompts, rest, members)
         for index, lambda_ in enumerate(LAMBDAS):
-            scores[index, inside] = dat.variant(lambda_=lambda_).score(Queries(embeddings)).float()
+            scores[index, inside] = dat.variant(lambda_=lambda_).score(Queries(embeddings))
     for lambda_, own in zip(LAMBDAS, scores, strict=True):
         yield f"dat with lambda {lambda_:g}", Dat(lambda_=lambda_, pool=balanced.pool), own
 

@@ -134,6 +134,7 @@ class HeldOutScores:
     labels: Tensor  # [N]
     weights: Tensor  # [N], which make the images stand for `mix`
     mix: Mix  # the one that the method is fitted for
+    are_ratios: bool = False  # whether two scores compare by their ratio, and not their difference
 
 
 class Stored(Generic[T]):

@@ -76,7 +76,7 @@ def about_error(metrics: Json, figures: Json) -> str:
         f"Unweighted, they are off by {percent(figures['error_as_scored'])}."
     )
     if scarce := figures["scarce_groups"]:
-        text += f" The pool has few or no images of {some(scarce, 3)}, so they may be too sure."
+        text += f" The pool has few or no images of {some(scarce, 3)}."
     return text
 
 

@@ -107,7 +107,7 @@ def _unreached(
         name: (int((scores.argmax(1) != labels).sum()), len(labels))
         for name, (scores, labels) in samples.items()
     }
-    needed = images_needed(rate, 1 - classifier.config.decisions.confidence)
+    needed = images_needed(classifier.config.decisions)
     name = max(counts, key=lambda name: (counts[name][0] + rate * needed) / counts[name][1])
     return UserError(
         f"{method_name(classifier.method)} cannot promise decisions.max_error {rate:g} at any "

@@ -15,25 +15,33 @@ import torch
 from scipy.special import bdtr
 from torch import Tensor
 
+from lightning_clip.config.decisions import DecisionsConfig
 from lightning_clip.methods.parts.rows import lead_of_others
 from lightning_clip.serving.parts import Part
 
 ABSTAINS = -1
-CANDIDATES = 12  # thresholds to abstain at. Each further one makes the test of all stricter.
-LEAST_ANSWERED = 0.1  # of a group, at the strictest of them
+CANDIDATES = {1: 0.04, 0.95: 0.02, 0.9: 0.03, 0.8: 0.05, 0.7: 0.06, 0.6: 0.1, 0.45: 0.6, 0.2: 0.1}
+"""Thresholds to abstain at: the least share of each group that is answered, and its share of risk.
+
+Most of the risk goes where a small group has its best chance: few errors, and still enough answers.
+"""
+ROUNDING = 1e-9  # lest `images_needed` be just too few
 FINITE = 1e30  # a plug-in's scores may be infinite, and their differences must be numbers
 
 Over = Literal["groups", "classes"]
 
 
-def images_needed(rate: float, risk: float) -> int:
-    """The fewest that show, with no mistake among them, that mistakes are rarer than `rate`."""
-    return ceil(log(risk) / log(1 - rate))
+def images_needed(options: DecisionsConfig) -> int:
+    """The fewest of a group that can bear out the promise, if there is no mistake among them."""
+    if options.max_error:
+        risk = max(CANDIDATES.values()) * (1 - options.confidence)
+        return ceil(log(risk) / log(1 - options.max_error))
+    return ceil(log(1 - options.confidence) / log(*options.recall.values()))
 
 
 def mistakes_allowed(images: int, rate: float, risk: float) -> int:
-    """The most among so many `images` that still show it, or -1."""
-    return int((bdtr(np.arange(images), images, rate) <= risk).sum()) - 1
+    """The most among so many `images` that still show their true rate to be below `rate`, or -1."""
+    return int((bdtr(np.arange(images), images, rate) <= risk * (1 + ROUNDING)).sum()) - 1
 
 
 @dataclass(frozen=True)
@@ -99,13 +107,14 @@ class Abstention(OperatingPoint):
         """
         margins = [_lead(scores, scores.argmax(1)) for scores, _ in samples]
         wrong = [scores.argmax(1) != labels for scores, labels in samples]
-        thresholds = _candidates(margins, target, 1 - confidence)
-        risk = (1 - confidence) / len(thresholds)
-        for threshold in thresholds:
+        passed = []
+        for answered, share in CANDIDATES.items():
+            risk = share * (1 - confidence)
+            threshold = min(_leaving(own, answered, target, risk) for own in margins)
             answers = (own[margin > threshold] for own, margin in zip(wrong, margins, strict=True))
             if all(int(own.sum()) <= mistakes_allowed(len(own), target, risk) for own in answers):
-                return cls(target, confidence, over, threshold)
-        return None
+                passed.append(threshold)
+        return cls(target, confidence, over, min(passed)) if passed else None
 
     def __call__(self, scores: Tensor) -> Tensor:
         best = scores.argmax(1)
@@ -120,19 +129,14 @@ def _lead(scores: Tensor, own: Tensor) -> Tensor:
     return -lead_of_others(scores.clamp(-FINITE, FINITE), own)
 
 
-def _candidates(margins: list[Tensor], rate: float, risk: float) -> list[float]:
-    """Thresholds from lax to strict, each of which leaves every group some number of answers.
+def _leaving(margins: Tensor, share: float, rate: float, risk: float) -> float:
+    """A threshold below about this share of the margins: the fewest that allow as many mistakes.
 
-    They depend only on how many margins lie above them, so those images are still a fair sample.
-    A small group affords few candidates.
+    It depends only on how many lie above it, so those are still a fair sample.
     """
-    fewest = min(map(len, margins))
-    count = min(mistakes_allowed(fewest, rate, risk) + 1, CANDIDATES)
-    while count > 1 and images_needed(rate, risk / count) > fewest:
-        count -= 1
-    needed, limits = images_needed(rate, risk / count), []
-    for own in margins:
-        kept = np.linspace(max(needed, LEAST_ANSWERED * len(own)), len(own), count).round()
-        ranked = np.append(own.sort(descending=True).values.numpy(), -1)  # -1 answers all
-        limits.append(ranked[kept.astype(int)])
-    return np.min(limits, 0)[::-1].tolist()
+    counts = np.arange(len(margins) + 1)
+    allowed = max(mistakes_allowed(round(share * len(margins)), rate, risk), 0)
+    kept = int((bdtr(np.minimum(allowed, counts), counts, rate) > risk).sum())
+    if share == 1 or kept >= len(margins):
+        return -1  # no margin is negative
+    return float(margins.sort(descending=True).values[kept])

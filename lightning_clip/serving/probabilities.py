@@ -4,7 +4,7 @@ One factor scales all scores, so the most probable class is the one with the hig
 """
 
 from dataclasses import dataclass, replace
-from math import exp
+from math import exp, log
 from typing import Self
 
 import torch
@@ -16,6 +16,7 @@ from lightning_clip.serving.parts import Part
 
 MIN_IMAGES = 20  # held out
 LOG_RANGE = (-7, 7)  # of the sharpness, for scores whose usual margin is 1
+TINY = 1e-12
 MIXES: dict[Mix, str] = {
     "groups": "the groups of a class are equally common",
     "guessed groups": "the groups that it guessed within a class are equally common",
@@ -30,6 +31,7 @@ class Probabilities(Part):
     mix: Mix
     images: int  # held out
     fitted_shares: list[float]  # of the classes in `mix`
+    takes_log: bool  # of the scores
     given_shares: list[float] | None = None  # the user's, which take their place
 
     @classmethod
@@ -41,10 +43,11 @@ class Probabilities(Part):
         if held.mix == "pool":  # a class that was not held out is no commoner than the rarest
             shares = held.labels.bincount(held.weights.double(), len(shares))
             shares = shares.clamp_min(shares[shares > 0].min())
-        return cls(_sharpness(held), held.mix, len(held.labels), (shares / shares.sum()).tolist())
+        fitted_shares = (shares / shares.sum()).tolist()
+        return cls(_sharpness(held), held.mix, len(held.labels), fitted_shares, held.are_ratios)
 
     def __call__(self, scores: Tensor) -> Tensor:  # [N, C] -> [N, C]
-        logits = scores * self.sharpness
+        logits = _logits(scores, self.takes_log) * self.sharpness
         if self.given_shares:  # Bayes' rule
             odds = scores.new_tensor(self.given_shares) / scores.new_tensor(self.fitted_shares)
             logits = logits + odds.log()
@@ -60,7 +63,13 @@ class Probabilities(Part):
     def statement(self) -> str:
         classes = "are as common as in the pool" if self.mix == "pool" else "are equally common"
         classes = "have the given shares" if self.given_shares else classes
-        return f"The probabilities hold where the classes {classes}, and {MIXES[self.mix]}."
+        limit = " They may be far off in a group that had few labels." * ("groups" in self.mix)
+        return f"The probabilities hold where the classes {classes}, and {MIXES[self.mix]}.{limit}"
+
+
+def _logits(scores: Tensor, takes_log: bool) -> Tensor:
+    """The logarithm is mirrored for negative scores, so that it keeps their order."""
+    return scores.sign() * ((scores.abs() + TINY).log() - log(TINY)) if takes_log else scores
 
 
 def _sharpness(held: HeldOutScores) -> float:
@@ -68,7 +77,7 @@ def _sharpness(held: HeldOutScores) -> float:
 
     Without that, images that are all right would make every answer certain.
     """
-    scores, labels = held.scores.float(), held.labels[:, None]
+    scores, labels = _logits(held.scores, held.are_ratios).float(), held.labels[:, None]
     weights = held.weights.double() / held.weights.sum()
     doubt = 1 / (1 / weights.square().sum() + 2)  # n is the effective number of images
     own, rival = scores.gather(1, labels), scores.scatter(1, labels, -torch.inf).amax(1, True)

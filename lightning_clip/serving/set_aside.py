@@ -46,8 +46,7 @@ class SetAside:
         numbers = pd.factorize(units)[0]
         is_pooled = np.bincount(numbers, table["split"].isin(list(pools))) > 0  # [units]
         place = is_pooled + random.random(len(is_pooled))  # the same in every group of a unit
-        rate = options.max_error or 1 - max(options.recall.values())
-        needed, samples, sizes = images_needed(rate, 1 - options.confidence), {}, {}
+        needed, samples, sizes = images_needed(options), {}, {}
         for name, rows in members.items():
             shuffled = random.permutation(rows)
             own, firsts = np.unique(numbers[shuffled], return_index=True)

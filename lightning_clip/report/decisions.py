@@ -41,7 +41,8 @@ def decided(metrics: Json, limit: int = PAGE_ROWS) -> list[Decided]:
             continue
         promise = figures["promise"] or {}
         by_class = figures["classes"] if promise.get("over") == "classes" else {}
-        cells = by_class | figures["groups"] | figures["found_groups"]
+        cells = by_class | figures["groups"]
+        cells |= {f"{group} (found)": cell for group, cell in figures["found_groups"].items()}
         rows = [_row(group, cell, promise) for group, cell in cells.items()]
         if len(rows) > limit:
             rows.sort(key=lambda row: (row.set_aside is None, row.cell["accuracy"] or 0))
@@ -69,11 +70,11 @@ def calibrated(metrics: Json) -> dict[str, Json]:
 def about_error(metrics: Json, figures: Json) -> str:
     split, error = metrics["split"], percent(figures["error"])
     is_stated = metrics["worst_over"] != "classes" or not figures["mix"].endswith("groups")
-    weighted = "to that mix" if is_stated else "by class alone, since their groups are not known"
+    weighted = "to that mix" if is_stated else "by class alone, as its groups are not known"
     text = (
-        f"With the {split} images weighted {weighted}, they are off by {error} points on average, "
-        f"where chance alone would give {percent(figures['noise_floor'])}. "
-        f"Unweighted, they are off by {percent(figures['error_as_scored'])}."
+        f"On {split}, weighted {weighted}, probability and accuracy are {error} points apart on "
+        f"average, where chance alone would give {percent(figures['noise_floor'])}. "
+        f"Without weights, it is {percent(figures['error_as_scored'])}."
     )
     if scarce := figures["scarce_groups"]:
         text += f" The pool has few or no images of {some(scarce, 3)}."

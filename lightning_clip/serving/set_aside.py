@@ -117,7 +117,7 @@ def _too_few(
     names = sorted(sizes, key=sizes.__getitem__)
     fewest, total = sizes[names[0]], int((needed - 1) / options.set_aside) + 1
     others = f" ({some(names[1:], 3)} also too few)" if names[1:] else ""
-    fixes = ["Label more at random", "ask for less"]
+    fixes = ["Label more at random (not by data.more_labels)", "ask for less"]
     fixes += ["raise decisions.set_aside"] * (fewest > needed)
     fixes += ["set decisions.over to classes"] * (over == "groups")
     return UserError(

@@ -103,6 +103,23 @@ def test_without_attributes_no_group_is_promised(cli, pets):
     assert figures["statement"].endswith("50%. A rare group within a class may do worse.")
 
 
+def test_a_scored_split_without_labels_still_gets_its_operating_point(predict, pets):
+    pets.assign(label=pets.label.mask(pets.split == "test")).to_csv(
+        "pets/metadata.csv", index=False
+    )
+    predict(*RECALL)
+    figures = result()["decisions"]
+    assert (figures["promise"]["class"], figures["groups"]) == ("dog", {})
+
+
+def test_all_methods_that_read_labels_get_the_operating_point(predict):
+    predict("--methods", "all", *RECALL)
+    methods = json.loads(Path("out/metrics.json").read_text())["methods"]
+    having = {name for name, figures in methods.items() if figures["decisions"]}
+    assert {"balanced", "auto", "dfr", "linear_probe"} <= having
+    assert not having & {"zero_shot", "label_free", "tie"}
+
+
 def test_too_few_images_are_refused_before_any_is_encoded(cli, pets, encoded):
     done = cli("predict", "--config", "pets.yaml", "--decisions.max_error", "0.05")
     assert "It takes 137 labelled images of each group" in str(done.error) + done.err

@@ -92,12 +92,13 @@ def test_probabilities_hold_on_new_images_of_the_stated_mix(make_world, name):
 
 
 def test_auto_calibrates_the_rival_that_it_chose(make_world):
-    world = make_world([[500, 500], [500, 500]], noise=0.13)
-    both = replace(world.pool, labels=world.pool.labels ^ world.pool.attributes)
-    pool, new = both[torch.arange(500)], both[torch.arange(500, 2000)]
+    world = make_world([[100, 100], [100, 100]], noise=0.1)
+    pool, new = (replace(p, labels=p.labels ^ p.attributes) for p in (world.pool, world.test))
     auto, held = fit_on(world, "auto", pool)
     assert auto.choice.startswith("dat")
-    probabilities = Probabilities.fit(held)(auto.score(Queries(new.embeddings)))
+    scores = auto.score(Queries(new.embeddings))
+    probabilities = Probabilities.fit(held)(scores)
+    assert torch.equal(probabilities.argmax(1), scores.argmax(1))
     assert error(probabilities, new.labels, np.ones(len(new))) < 0.04
 
 

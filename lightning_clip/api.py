@@ -53,7 +53,7 @@ def predict(config: str | Path | None = None, **options: Any) -> pipeline.Result
 def classify(
     classifier: Classifier | str | Path, images: Images, **options: Any
 ) -> pd.DataFrame | None:
-    """`key`, `prediction` and scores for each image."""
+    """`key`, `prediction`, any probabilities, and scores for each image."""
     config = load_config(None, options)
     return classify_images(_loaded(classifier), _listed(images, config), config)
 

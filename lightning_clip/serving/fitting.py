@@ -32,7 +32,7 @@ def has_probabilities(method: Method) -> bool:
 def deciding(
     options: DecisionsConfig, methods: Mapping[str, Method], optional: Collection[str] = ()
 ) -> list[str]:
-    """The names of the methods that the `options` are for. None if they ask for nothing.
+    """The names of the methods that the `options` are for, if they ask for anything.
 
     `optional` methods may have been left out of the `methods`.
     """

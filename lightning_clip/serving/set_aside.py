@@ -56,7 +56,9 @@ class SetAside:
             sizes[name] = len(own)
         if short := {name: sizes[name] for name, rows in samples.items() if len(rows) < needed}:
             noun = "units" if len(is_pooled) < len(table) else "images"
-            raise _too_few(short, needed, noun, options, over, splits)
+            if not is_pooled.any():  # then all are set aside
+                options = options.model_copy(update={"set_aside": 1})
+            raise _too_few(short, noun, options, over, splits)
         taken = numbers[torch.cat(list(samples.values())).numpy()]
         return cls(samples, torch.tensor(np.flatnonzero(np.isin(numbers, taken))), over)
 
@@ -103,18 +105,11 @@ def _members(
 
 
 def _too_few(
-    sizes: dict[str, int],
-    needed: int,
-    noun: str,
-    options: DecisionsConfig,
-    over: Over,
-    splits: set[str],
+    sizes: dict[str, int], noun: str, options: DecisionsConfig, over: Over, splits: set[str]
 ) -> UserError:
-    option, kind = (
-        "recall" if options.recall else "max_error",
-        "group" if over == "groups" else "class",
-    )
-    names = sorted(sizes, key=sizes.__getitem__)
+    option = "recall" if options.recall else "max_error"
+    kind = "group" if over == "groups" else "class"
+    names, needed = sorted(sizes, key=sizes.__getitem__), images_needed(options)
     fewest, total = sizes[names[0]], int((needed - 1) / options.set_aside) + 1
     others = f" ({some(names[1:], 3)} also too few)" if names[1:] else ""
     fixes = ["Label more at random (not by data.more_labels)", "ask for less"]

@@ -129,9 +129,9 @@ def test_too_few_images_are_refused_before_any_is_encoded(cli, pets, encoded):
 def test_a_promise_out_of_reach_keeps_the_results_and_saves_no_classifier(cli, pets):
     coin = np.where(np.arange(len(pets)) // 4 % 2, "cat", "dog")
     pets.assign(label=coin).to_csv("pets/metadata.csv", index=False)
-    words = "--decisions.max_error", "0.1", "--decisions.confidence", "0.5"
+    words = "--decisions.max_error", "0.15", "--decisions.confidence", "0.5"
     done = cli("predict", "--config", "pets.yaml", "--methods", "zero_shot", *words)
-    assert "zero_shot cannot promise decisions.max_error 0.1" in str(done.error) + done.err
+    assert "zero_shot cannot promise decisions.max_error 0.15" in str(done.error) + done.err
     assert result("zero_shot")["worst_group"] is not None
     assert not Path("out/classifiers/zero_shot").exists()
 

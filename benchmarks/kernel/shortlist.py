@@ -44,7 +44,7 @@ def main() -> None:
     report = (
         f"# The shortlist on real embeddings\n\n{measure.describe_machine()}.\n\n"
         f"Written by `python benchmarks/kernel/shortlist.py FILES`: {QUERIES:,} queries, k={K}, "
-        "the chord metric. Times are per query, the medians of interleaved rounds. "
+        "the chord metric, each format forced. Times are per query, medians of interleaved rounds. "
         "*Measured* is how many float32 distances a query needs. *Left* is the share of queries "
         "that get the full float32 search. *Same* is the share whose neighbours are those of that "
         "search; the others differ only in ties. A format that the CPU does not have is emulated, "

@@ -49,7 +49,7 @@ def with_one_hot_labels(listing: Listing, classes: list[str], data: DataConfig) 
                 f"{LIST_THEM} to leave it without a label."
             )
         log.warning(f"{fault}, and so no label.")
-    log.info(f"{listing.source}: the labels are read from the 0/1 columns {some(columns)}.")
+    log.info(f"{listing.source}: the classes are the 0/1 columns {some(columns)}.")
     names = pd.array([*columns.values(), ""], dtype="str")
     labels = names[np.where(is_marked, (marks == YES).argmax(axis=1), -1)]
     return replace(listing, table=table.drop(columns=list(columns)).assign(label=labels))

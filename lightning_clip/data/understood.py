@@ -38,8 +38,8 @@ def about_prompts(task: Task, with_attributes: bool) -> str:
     """The first prompt of the first few names."""
     line = f"Prompts: {_prompts(task.class_texts(), PROMPTS)}"
     if with_attributes and task.has_attribute_words:
-        line += f". For methods that word the attribute: {_prompts(task.attribute_texts(), 1)}"
-    return f"{line}."
+        line += f"; for methods that word the attribute, {_prompts(task.attribute_texts(), 1)}"
+    return line
 
 
 def _images(table: pd.DataFrame, config: Config) -> str:

@@ -118,16 +118,14 @@ def test_classify_takes_the_files_that_a_table_lists(pets, predict, cli):
 
 
 def test_what_was_understood_comes_before_the_model(pets, cli):
+    page = (Path(__file__).parents[2] / "docs/data.md").read_text("utf-8")
+    words = ("predict", "--data.root", "pets", "--model.name", "no-such-model")
+    output = cli(*words)
+    assert "no-such-model" in output.error
+    assert f"```text\n{output.err}```" in page
     pets.loc[0, "label"] = ""
     pets.to_csv("pets/metadata.csv")
-    output = cli("predict", "--data.root", "pets", "--model.name", "no-such-model")
-    assert "no-such-model" in output.error
-    assert output.err.splitlines() == [
-        "Found 48 images: 24 train, 8 val, 16 test.",
-        "2 classes: 'cat' (23), 'dog' (24); 1 blank. "
-        "2 attributes: 'indoors' (24), 'outdoors' (24).",
-        "Prompts: 'a photo of a cat.', 'a photo of a dog.'.",
-    ]
+    assert "'cat' (23), 'dog' (24); 1 blank." in cli(*words).err
 
 
 def test_the_lines_stay_short_and_plain(pets, cli):

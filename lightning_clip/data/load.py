@@ -28,7 +28,7 @@ from lightning_clip.data.dataset import (
     has_patients,
 )
 from lightning_clip.data.labels import label_indices
-from lightning_clip.data.listing import Listing, check_images
+from lightning_clip.data.listing import Listing, check_images, is_file
 from lightning_clip.data.more_labels import (
     ANSWERED,
     OWN_LABEL,
@@ -245,7 +245,8 @@ def _sampled(table: pd.DataFrame, config: Config) -> pd.DataFrame:
 def _relative_keys(table: pd.DataFrame, config: Config) -> pd.Series:
     """The same whether a table gives its paths in full or from the root."""
     root = Path(config.data.root or config.data.metadata or "")
-    return table["key"].str.removeprefix(f"{(root.parent if root.is_file() else root).as_posix()}/")
+    folder = root.parent if is_file(str(root)) else root
+    return table["key"].str.removeprefix(f"{folder.as_posix()}/")
 
 
 def _check_evaluated(table: pd.DataFrame, source: str, data: DataConfig) -> None:

@@ -97,7 +97,7 @@ def _rows_in_order(listing: Listing, path: Path, count: int) -> np.ndarray:
         is_ordered = (np.diff(table["_row"], prepend=0) > 0).all()
     else:
         is_ordered = suffix_of(str(listing.source)) in TABLE_SUFFIXES
-    if not is_ordered or Path(listing.source).is_dir():
+    if not is_ordered:
         raise UserError(
             f"{listing.source} is not one table, so nothing tells which image each row of {path} "
             f"belongs to. Give a table in the order of the rows as data.root, or {fix}."

@@ -262,6 +262,21 @@ def test_a_list_that_cannot_be_read_is_named(name, root, touch, load, notes):
     assert f"{name!r} is not read" in notes.text
 
 
+def test_a_metadata_table_in_each_split_needs_no_labels(root, touch, load, named):
+    for split in ("train", "test"):
+        touch(root / split, "a.jpg")
+        (root / split / "metadata.jsonl").write_text('{"file_name": "a.jpg", "attribute": "dark"}')
+    rows = named(load(root, {"classes": ["cat", "dog"]}))
+    assert rows == {f"{split}/a.jpg": (None, "dark", split) for split in ("train", "test")}
+
+
+def test_bare_names_that_class_folders_share_do_not_stop_the_run(root, touch, load, notes):
+    touch(root, "cat/1.jpg", "dog/1.jpg")
+    (root / "labels.csv").write_text("file,label\n1.jpg,cat\n1.jpg,dog")
+    assert load(root).task.classes == ["cat", "dog"]
+    assert "'labels.csv' is not read" in notes.text
+
+
 def test_a_sample_submission_gives_no_labels(root, touch, load):
     touch(root, "a.jpg", "b.jpg", "c.jpg")
     (root / "train.csv").write_text("file,label\na.jpg,cat\nb.jpg,dog")

@@ -103,9 +103,8 @@ def read_other_tables(root: Root) -> Listing | None:
     data, tables = root.data, root.contents.tables
     near = [name for name in tables if name.count("/") < 2 or is_metadata(name)]
     near = [name for name in near if mentions_column(root.folder / name, *file_columns(data))]
-    parts = _read_parts(
-        root, [n for n in near if mentions_column(root.folder / n, data.label_column)]
-    )
+    labelled = [name for name in near if mentions_column(root.folder / name, data.label_column)]
+    parts = _read_parts(root, labelled)
     if near and not parts and data.label_column == "label" and not _folder_classes(root):
         found = _read_parts(root, near)
         fit = {Path(n).name for n in found if is_metadata(n) or may_be_one_hot(found[n], data)}
@@ -134,9 +133,9 @@ def _read_part(root: Root, name: str) -> pd.DataFrame | None:
         if len(part) and not len(mostly_missing(part)):
             break
     else:
-        part = _found_by_name(
-            _with_paths(rows, folder), folder, lambda: root.contents, folder / name
-        )
+        part = _with_paths(rows, folder)
+        with suppress(UserError) if _folder_classes(root) else nullcontext():
+            part = _found_by_name(part, folder, lambda: root.contents, folder / name)
     if part.empty or len(mostly_missing(part)):
         return None
     files = part["_path"].str.removeprefix(f"{folder.as_posix()}/")

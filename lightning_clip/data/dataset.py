@@ -57,6 +57,13 @@ def has_patients(table: pd.DataFrame) -> bool:
     return PATIENT in table and bool((table[PATIENT].fillna("") != "").any())
 
 
+def patients_of(table: pd.DataFrame) -> pd.Series:
+    """Each row's patient, or "". An id that all files share is an anonymiser's."""
+    patients = table.get(PATIENT, pd.Series("", table.index, dtype="str"))
+    patients = patients.fillna("").replace(NO_ID, "")
+    return patients if patients[patients != ""].nunique() > 1 else patients.str[:0]
+
+
 def further_columns(table: pd.DataFrame) -> list[str]:
     """Those of a `Dataset.table` that are the user's own metadata."""
     return [name for name in table if name not in OWN_COLUMNS and not name.startswith("_")]

@@ -136,14 +136,12 @@ def decode(source: bytes | Image.Image, shrink: Callable[[Image.Image], Small]) 
             raise ValueError("it has no pixels")
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
-        if data and isinstance(shrink, Crop) and image.format in ("JPEG", "MPO"):
-            image.draft(None, shrink.enough_of(image.size))
 
     def shrunk() -> Small:
         with as_unreadable():
             profile = None if isinstance(shrink, AsStored) else profile_of(image)
             picture = _upright(image, data)
-            if isinstance(shrink, Crop) and picture.mode == "RGB":
+            if isinstance(shrink, Crop):
                 picture.info["icc_profile"] = profile  # it converts the few pixels that it keeps
             else:
                 picture = in_srgb(picture, profile)

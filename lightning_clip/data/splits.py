@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lightning_clip.config.run import DataConfig
 from lightning_clip.config.section import SPLITS
-from lightning_clip.data.dataset import NO_ID, PATIENT, UNDRAWN, has_patients
+from lightning_clip.data.dataset import UNDRAWN, has_patients, patients_of
 from lightning_clip.data.labels import is_blank
 from lightning_clip.data.listing import Listing, name_rows, unreserved
 from lightning_clip.data.locations import SPLIT_NAMES
@@ -22,11 +22,9 @@ FILLED_FIRST = ("test", "train", "val")  # so that the smallest groups are still
 
 def unit_names(table: pd.DataFrame, source: Path | str, data: DataConfig) -> pd.Series:
     """Each row's `data.unit`, or else its patient; "" if it has none."""
-    if data.unit is None and has_patients(table):
-        patients = table[PATIENT].fillna("").replace(NO_ID, "")
-        if patients[patients != ""].nunique() > 1:  # anonymisers may give all files one id
-            return patients
-    if data.unit is None or (data.unit == "key" and unreserved("key") not in table):
+    if data.unit is None:
+        return patients_of(table)
+    if data.unit == "key" and unreserved("key") not in table:
         return pd.Series("", table.index, dtype="str")
     column = need_column(table, unreserved(data.unit), source, "Set data.unit.")
     values = table[column].astype("str")

@@ -9,7 +9,7 @@ import pandas as pd
 from lightning_clip.config.run import Config
 from lightning_clip.config.section import SPLITS
 from lightning_clip.config.task import Task
-from lightning_clip.data.dataset import UNDRAWN
+from lightning_clip.data.dataset import UNDRAWN, patients_of
 from lightning_clip.data.locations import last_part
 from lightning_clip.utils.console import log
 from lightning_clip.utils.launchers import launched_place
@@ -45,6 +45,8 @@ def about_prompts(task: Task, with_attributes: bool) -> str:
 def _images(table: pd.DataFrame, config: Config) -> str:
     data, sizes = config.data, table["split"].value_counts()
     images = f"{len(table):,} image{'s' * (len(table) != 1)}"
+    if data.unit is None and (count := patients_of(table).replace("", None).nunique()):
+        images += f" of {count:,} patients"
     if data.embeddings:
         model, tag = last_part(config.model.name), last_part(config.model.pretrained)
         images += f", as embeddings that are taken to be from {model}"

@@ -104,7 +104,7 @@ def load_backbone(
 
 
 def _keep_earlier_pixels(backbone: Backbone) -> None:
-    """Up to 0.4.0, images were decoded whole, without profiles, and resized by the library."""
+    """Up to 0.4.0, colour profiles were ignored, and the model's library did the resizing."""
     steps = backbone.preprocessing
     backbone.preprocessing = replace(steps, crop=AsStored(steps.library_crop or steps.crop))
     backbone.decoding = EARLIER_DECODING

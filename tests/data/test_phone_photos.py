@@ -114,7 +114,8 @@ def test_grey_follows_its_curve(mode):
     grey = PHOTO.convert("L")
     data = saved(grey.convert(mode), icc_profile=LINEAR_GREY)
     assert gap(data, encoded(np.asarray(grey)[..., None] / 255)) <= 2
-    assert decode(data, Crop(32)).equal(Crop(32)(decode(data, lambda image: image)))
+    whole = decode(data, lambda image: image)
+    assert (decode(data, Crop(32)).int() - Crop(32)(whole)).abs().max() <= 2
 
 
 def test_cmyk_follows_its_table():

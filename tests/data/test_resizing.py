@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from torchvision import transforms
 
-from lightning_clip.data.decoding import AsStored, decode
+from lightning_clip.data.decoding import decode
 from lightning_clip.data.pixels.resizing import Crop
 
 
@@ -17,8 +17,8 @@ def photo(width, height, seed=0):
     return Image.blend(shapes, grain, 0.1)
 
 
-def jpeg(image, **options):
-    image.save(file := io.BytesIO(), "JPEG", quality=90, **options)
+def jpeg(image):
+    image.save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
 
 
@@ -48,29 +48,31 @@ def test_a_processor_without_avx2_gives_torchvisions_very_pixels(pillows_filter)
     assert Crop(33)(photo(91, 50)).equal(by_torchvision(photo(91, 50), 33))
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize("size", [(91, 50), (33, 200), (1100, 7), (20, 51)])
+def test_strips_change_no_pixel(monkeypatch, mode, size):
+    whole = Crop(33)(image := photo(*size).convert(mode))
+    monkeypatch.setattr("lightning_clip.data.pixels.resizing.STRIP_PIXELS", 1000)
+    assert Crop(33)(image).equal(whole)
+
+
+def test_an_image_in_several_blocks_of_memory():
+    whole, before = Crop(33)(photo(91, 50)), Image.core.get_block_size()
+    Image.core.set_block_size(4096)
+    try:
+        assert Crop(33)(photo(91, 50)).equal(whole)
+    finally:
+        Image.core.set_block_size(before)
+
+
 @pytest.mark.parametrize("mode", ["L", "P", "CMYK", "1"])
 def test_other_modes_are_converted_first(mode):
     image = photo(60, 40).convert(mode)
     assert Crop(32)(image).equal(Crop(32)(image.convert("RGB")))
 
 
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_large_jpeg_is_decoded_small_and_does_not_shift(orientation):
-    exif, sizes = Image.Exif(), []
-    exif[0x0112] = orientation
-
-    class Watched(Crop):
-        def __call__(self, image):
-            sizes.append(sorted(image.size))
-            return super().__call__(image)
-
-    data = jpeg(photo(808, 536), exif=exif)
-    quick, whole = decode(data, Watched(32)), decode(data, AsStored(Watched(32)))
-    assert sizes == [[67, 101], [536, 808]]
-    assert (quick.float() - whole).abs().mean() < 0.8
-
-
-@pytest.mark.parametrize("size", [(127, 400), (601, 400), (100, 100)])
-def test_other_jpegs_are_decoded_whole(size):
-    data = jpeg(photo(*size))
-    assert decode(data, Crop(32)).equal(Crop(32)(Image.open(io.BytesIO(data))))
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_a_large_jpeg_gives_one_row_as_a_file_and_as_pixels(mode):
+    data = jpeg(photo(808, 536).convert(mode))
+    pixels = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+    assert decode(data, Crop(32)).equal(decode(Image.fromarray(pixels), Crop(32)))

@@ -31,13 +31,13 @@ def profile_of(image: Image.Image) -> bytes | None:
     if isinstance(profile := image.info.get("icc_profile"), bytes):
         return profile
     if numbers := image.info.get("nclx_profile"):
-        return _profile_for(numbers["color_primaries"], numbers["transfer_characteristics"])
+        return profile_for(numbers["color_primaries"], numbers["transfer_characteristics"])
     return None
 
 
-def is_srgb(profile: bytes | None) -> bool:
-    """Whether `in_srgb` leaves an RGB image as it is."""
-    return not profile or _transform(profile, "RGB") is None
+def is_srgb(profile: bytes | None, mode: str) -> bool:
+    """Whether `in_srgb` leaves the colours of such an image as they are."""
+    return not profile or _transform(profile, mode) is None
 
 
 def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -70,7 +70,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 @lru_cache(32)
-def _profile_for(primaries: int, curve: int) -> bytes | None:
+def profile_for(primaries: int, curve: int) -> bytes | None:
     if primaries not in PRIMARIES and curve not in (PQ, HLG):
         return None
     x, y = np.reshape(PRIMARIES.get(primaries, SRGB_PRIMARIES), (3, 2)).T

@@ -183,8 +183,11 @@ def _grey(stored: np.ndarray, dataset: Any) -> np.ndarray:
     values = pixels.apply_modality_lut(np.arange(low, high + 1) if is_few else stored, dataset)
 
     def spread(table: np.ndarray) -> np.ndarray:
-        # Negative levels count from the end, once the table is rolled to start at level 0.
-        return np.roll(np.resize(table, 2**16), low)[stored] if is_few else table
+        if not is_few:
+            return table
+        whole = np.roll(np.resize(table, 2**16), low)  # so negative levels count from its end
+        parts = np.array_split(stored, stored.size // 2**16 + 1)  # each fits the processor's cache
+        return np.concatenate([whole.take(part) for part in parts])
 
     if (windowed := _windowed(values, dataset)) is not None:
         greys = spread(windowed)

@@ -61,7 +61,8 @@ def unreserved(column: str) -> str:
 def with_roles(table: pd.DataFrame, data: DataConfig, source: Path | str) -> pd.DataFrame:
     """A user's columns, with those that the config names as `label`, `attribute` and `split`."""
     chosen = {}
-    later = [name for name in dicom.COLUMNS if not find_column(table.columns, name)]  # patients.py
+    # DICOM headers may give these, once the files are known.
+    later = [name for name in dicom.COLUMN_NAMES if not find_column(table.columns, name)]
     for role, name in data.columns.items():
         if role == "attribute" and find_column(later, name):
             continue

@@ -6,12 +6,13 @@ Ids and names go no further than `_header`. No column, cache entry or message ho
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -58,16 +59,16 @@ def only_images(
     A missing library is named now, before any image is encoded.
     """
     suffixes = table["key"].str.lower().str.extract(r"(\.\w+)$")[0].fillna("")
-    if not may_skip and len(photos := table["key"][suffixes.isin(HEIF_SUFFIXES)]):
-        _check(heif_library, source, photos)
-    if not len(scans := _perhaps_dicom(table, suffixes)):
-        return table, {}
-    if not _check(dicom.library, source, scans["key"], may_skip):
+    if len(photos := table["key"][suffixes.isin(HEIF_SUFFIXES)]):
+        _is_installed(heif_library, source, photos, may_skip)
+    scans = _perhaps_dicom(table, suffixes)
+    if scans.empty or not _is_installed(dicom.library, source, scans["key"], may_skip):
         return table, {}
     headers = _headers(scans, cache_dir).reindex(table.index, fill_value="")
     syntaxes = headers.pop("_syntax")
     for syntax in sorted(set(syntaxes) - {"", dicom.NO_IMAGE}):
-        _check(dicom.check_decoder, source, table["key"][syntaxes == syntax], may_skip, syntax)
+        keys = table["key"][syntaxes == syntax]
+        _is_installed(partial(dicom.check_decoder, syntax), source, keys, may_skip)
     if count := int((headers["_telling"] != "").sum()):
         log.warning(
             f"{source}: the paths of {count:,} DICOM files hold a patient's id, name or birth "
@@ -82,11 +83,11 @@ def only_images(
     return table[is_image], {dicom.NO_IMAGE: table["key"][~is_image].tolist()}
 
 
-def _check(
-    needed: Any, source: Path | str, keys: pd.Series, may_skip: bool = False, *arguments: str
+def _is_installed(
+    load: Callable[[], object], source: Path | str, keys: pd.Series, may_skip: bool
 ) -> bool:
     try:
-        needed(*arguments)
+        load()
     except UserError as error:
         if may_skip:  # each is named when it is skipped
             return False
@@ -199,7 +200,7 @@ def _refuse_patients_as_classes(table: pd.DataFrame, listing: Listing) -> None:
 def _with_attribute(table: pd.DataFrame, data: DataConfig, listing: Listing) -> pd.DataFrame:
     """`with_roles` has left open those of its columns that a header may have."""
     for part, name in (data.attribute_parts or {"attribute": data.columns["attribute"]}).items():
-        if part not in table and find_column(dicom.COLUMNS, name):
+        if part not in table and find_column(dicom.COLUMN_NAMES, name):
             column = need_column(table, name, listing.source, "Set data.attribute_column.")
             table = table.assign(**{part: table[column]})
     return table

@@ -193,7 +193,7 @@ def test_a_disc_is_listed_by_its_folder_or_its_index(root, notes):
     for location in (root, root / "DICOMDIR"):
         found = list_unlabelled([str(location)], root.parent)
         assert found["key"].tolist() == ["77654033/CR1/6154", "77654033/CT2/17106"]
-    assert "1 left out (a DICOM file without an image): 'report.dcm'" in notes.text
+    assert "1 left out (DICOM without an image): 'report.dcm'" in notes.text
     assert "the paths of 2 DICOM files hold a patient's" in notes.text
 
 
@@ -234,6 +234,8 @@ def test_the_users_columns_hold_over_the_headers(clinic, load):
     found = load(root, attribute_column=["view", "device"])
     assert found.task.attributes == ["AP, Acme", "PA, Acme"]
     assert found.table["attribute"].tolist() == [0, 1] * 6 and found.table["unit"].nunique() == 6
+    with pytest.raises(UserError, match=r"no column 'ViewPosition'.*'view'"):
+        load(root, attribute_column="ViewPosition")
     rows.assign(view=["up", "down"] * 6, ward=[*"xyz"] * 4).to_csv(root / "metadata.csv")
     found = load(root, attribute_column="view", unit="ward")
     assert (found.task.attributes, found.table["unit"].nunique()) == (["down", "up"], 3)

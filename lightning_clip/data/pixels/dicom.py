@@ -31,8 +31,9 @@ COLUMNS = {
     "body_part": ["BodyPartExamined"],
 }
 """The columns that a header gives, and the elements of each. None is about the patient."""
+COLUMN_NAMES = [*COLUMNS, *chain(*COLUMNS.values())]  # asked for an element, we list the columns
 PATIENT_ELEMENTS = ("PatientID", "PatientName", "PatientBirthDate")
-NO_IMAGE = "a DICOM file without an image"
+NO_IMAGE = "DICOM without an image"
 FAR = 2**40  # beyond both ends of any window
 
 

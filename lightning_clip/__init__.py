@@ -22,6 +22,7 @@ _HOMES = {
     "classify": "api",
     "classify_embeddings": "api",
     "embed": "api",
+    "export": "api",
     "fit": "api",
     "predict": "api",
 }

@@ -28,6 +28,7 @@ from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.classify import classify_images, encode_images
 from lightning_clip.serving.decisions import as_asked
 from lightning_clip.serving.drift import decide_with_drift
+from lightning_clip.serving.export.command import export_classifier
 from lightning_clip.serving.fitting import deciding, with_decisions
 from lightning_clip.serving.set_aside import with_set_aside
 from lightning_clip.serving.training import TrainingImages, training_splits
@@ -129,6 +130,18 @@ def classify_embeddings(
     classifier.check_embeddings_suffice()
     rows = as_rows(embeddings, classifier.width)
     return decide_with_drift(classifier, (Queries(batch) for _, batch in unit_batches(rows)))
+
+
+@as_guest()
+def export(
+    classifier: Classifier | str | Path, output: str | Path, images: Images = (), **options: Any
+) -> dict[str, Any] | None:
+    """Write one ONNX model from pixels to the decision, and return the description beside it.
+
+    It is checked under onnxruntime first, also on any `images`.
+    """
+    config = load_config(None, options)
+    return export_classifier(_loaded(classifier), Path(output), _listed(images, config), config)
 
 
 def _loaded(classifier: Classifier | str | Path) -> Classifier:

@@ -67,6 +67,16 @@ COMMANDS = {
             "--output": _path("the .parquet file to write", required=True),
         },
     ),
+    "export": Command(
+        "serving.export.command:run",
+        "write a saved classifier as one ONNX model",
+        ("model", "cache_dir", "data.file_column", *LOADING, "decisions.class_shares"),
+        {
+            "--classifier": _path("a folder under a run's classifiers/", required=True),
+            "--output": _path("the .onnx file to write", required=True),
+            "--images": {"help": "files, folders or shards to check it on too", "nargs": "+"},
+        },
+    ),
     "diagnose": Command(
         "studies.diagnose.command:run",
         "show where and why a method fails, and write a config to fix it",

@@ -105,7 +105,7 @@ class LabelFree(Method):
         if len(self.parents) * self.class_count <= BLOCK // 16:  # then a product is quicker
             members = one_hot(self.parents, self.class_count) * discounts
             return (probabilities @ members).log()
-        totals = probabilities.new_zeros(len(embeddings), self.class_count)
+        totals = probabilities.new_zeros(embeddings.shape[0], self.class_count)
         return (totals.index_add_(1, self.parents, probabilities) * discounts).log()
 
     def _best(self, logits: Callable[[Tensor], Tensor], embeddings: Tensor) -> Tensor:

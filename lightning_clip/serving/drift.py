@@ -120,5 +120,5 @@ def _changes(mix: Drift) -> str:
     if not (names := mix["differs"]):
         return "no clear change from training"
     parts = [f"{n} {mix['batch'][n]:.0%} ({mix['training'][n]:.0%} in training)" for n in names]
-    more = f", and {len(parts) - SHOWN} more changes" if len(parts) > SHOWN else ""
+    more = f", and {len(parts) - SHOWN} more" if len(parts) > SHOWN else ""
     return ", ".join(parts[:SHOWN]) + more

@@ -11,6 +11,7 @@ METHOD_STATE_VERSION = 3  # the fitted method within it
 METRICS_VERSION = 1  # metrics.json
 PREDICTIONS_VERSION = 1  # predictions.parquet
 CLASSIFIED_VERSION = 1  # the table of `classify`
+EXPORT_VERSION = 1  # the description beside an ONNX model
 REPORTS_VERSION = 1  # the studies' files, the tables of `collect`, and a run's CSV lists
 RECORD_VERSION = 1  # an output folder's list of what we wrote there
 

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
+import onnxruntime
 import open_clip
 import pytest
 import torch
@@ -29,6 +30,7 @@ from lightning_clip.methods.base import Prompts
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.models.language import LanguageModel
+from lightning_clip.serving.export.recipe import Recipe
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.digests import digest
 from lightning_clip.utils.errors import UserError
@@ -584,3 +586,25 @@ def test_bf16_is_the_default_only_where_it_was_measured(name, is_measured, tiny_
     tiny = load(tiny_clip)
     monkeypatch.setattr(type(tiny), "_load", lambda _: tiny.model)  # the config alone decides
     assert ("bf16-true" in load(name, pretrained="random").tolerates) == is_measured
+
+
+EXPORTED = {
+    "resnet": lambda save_clip, _: save_clip(vision_cfg=RESNET),
+    "align": lambda _, tokenizer: save(*align(tokenizer)),
+    "siglip": lambda _, tokenizer: save(*siglip(tokenizer)),
+    "cropped": lambda _, tokenizer: save(*clip(tokenizer, size={"shortest_edge": 37})),
+}
+
+
+@pytest.mark.parametrize("kind", EXPORTED)
+def test_each_kind_of_tower_exports_with_its_preprocessing(kind, save_clip, tokenizer, images):
+    model = {"name": EXPORTED[kind](save_clip, tokenizer)}
+    embeddings = ours(ModelConfig(**model), images)[0]
+    options = {"task": {"classes": ["cat", "dog"]}, "model": model}
+    classifier = lightning_clip.fit("linear_probe", embeddings, [0, 1, 0], **options)
+    steps = lightning_clip.export(classifier, "model.onnx")["preprocessing"]
+    resize = steps["resize"] if isinstance(steps["resize"], int) else tuple(steps["resize"])
+    recipe = Recipe(steps["width"], steps["height"], resize, steps["filter"], steps["rounding"])
+    pixels = np.stack([recipe(image) for image in images])
+    (theirs,) = onnxruntime.InferenceSession("model.onnx").run(["embedding"], {"pixels": pixels})
+    assert_close(torch.from_numpy(theirs), embeddings, atol=2e-3, rtol=0)

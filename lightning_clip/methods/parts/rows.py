@@ -32,6 +32,8 @@ def blocks(count: int, width: int) -> list[slice]:
 
 def by_blocks(compute: Callable[..., Tensor], *inputs: Tensor, width: int) -> Tensor:
     """`compute(*inputs)`, which treats each row alone and holds `width` values for it."""
+    if torch.compiler.is_exporting():  # counting the rows would fix the size of a batch
+        return compute(*inputs)
     first, *others = blocks(len(inputs[0]), width)
     start = compute(*(tensor[first] for tensor in inputs))
     if not others:
@@ -131,7 +133,7 @@ def rows_by_group(task: Task, labels: Tensor, attributes: Tensor) -> list[Tensor
 
 def best_by_parent(scores: Tensor, parents: Tensor, count: int) -> Tensor:
     """[N, S] -> [N, count]: for each class or attribute, the best score of its finer names."""
-    best = scores.new_empty(len(scores), count)
+    best = scores.new_empty(scores.shape[0], count)
     return best.scatter_reduce(1, parents.expand_as(scores), scores, "amax", include_self=False)
 
 

@@ -1,0 +1,1 @@
+"""A classifier as one ONNX model, from pixels to the decision. Start with `command.py`."""

@@ -28,6 +28,12 @@ def load_with_frames(source: str | Path | None, options: Options) -> Config:
     data = options.get("data")
     data = data if isinstance(data, dict) else {}
     given = [name for name in ("root", "metadata") if isinstance(data.get(name), pd.DataFrame)]
+    for name in ("root", "metadata", "embeddings"):
+        if name not in given and hasattr(data.get(name), "shape"):
+            fix = (
+                "a file from numpy.save" if name == "embeddings" else "a pandas DataFrame or a path"
+            )
+            raise UserError(f"data.{name}: got {type(data[name]).__name__}; expected {fix}.")
     if not given:
         return load_config(source, options)
     if given[0] == "root" and data.get("metadata") is not None:
@@ -42,8 +48,9 @@ def load_with_frames(source: str | Path | None, options: Options) -> Config:
 
 def stored_frame(frame: pd.DataFrame, config: Config) -> Path:
     """Only its files, for those who ask for no labels."""
-    cells = _cells(frame, config.data)
-    return _stored(cells[[key_column(cells, file_columns(config.data), SOURCE)]], config.cache_dir)
+    data = config.data
+    cells = _cells(frame.drop(columns=[*data.columns.values()], errors="ignore"), data)
+    return _stored(cells[[key_column(cells, file_columns(data), SOURCE)]], config.cache_dir)
 
 
 def _cells(frame: pd.DataFrame, data: DataConfig) -> pd.DataFrame:
@@ -56,6 +63,12 @@ def _cells(frame: pd.DataFrame, data: DataConfig) -> pd.DataFrame:
             table[str(name)] = index.get_level_values(level)
     is_plain = [_is_plain(cells) for _, cells in table.items()]
     plain = table.loc[:, is_plain]
+    unread = table.columns.difference(plain.columns)
+    if column := first_column(unread, [*data.columns.values(), *data.attribute_parts.values()]):
+        raise UserError(
+            f"{SOURCE}: the column {column!r} holds {type(table[column].dropna().iloc[0]).__name__}"
+            " objects. Write one name or number in each cell."
+        )
     if not first_column(plain.columns, names):
         if data.embeddings:
             keys = index if index.is_unique and index.nlevels == 1 else plain.index

@@ -84,6 +84,8 @@ def test_a_dataframe_may_hold_anything(pets, monkeypatch):
         (frame.assign(file=frame["file"].mask(frame.index == 1)), "row 2 names no file"),
         (frame.assign(site=Path("a\udcffb")), "not UTF-8"),
         (pd.concat([frame, frame["label"]], axis=1), "two columns named 'label'"),
+        (frame.assign(label=frame["vector"]), "'label' holds ndarray objects"),
+        (frame["file"], "got Series; expected a pandas DataFrame"),
         (frame.head(0), "lists no images"),
     ):
         with pytest.raises(UserError, match=message):

@@ -90,6 +90,7 @@ def test_a_crop_converts_once_and_by_every_route():
     wanted = crop(Image.fromarray(np.rint(AS_P3).astype(np.uint8)))
     assert (row.float() - wanted).abs().mean() < 0.5
     assert row.equal(crop(opened)) and row.equal(decode(opened, crop))
+    assert row.equal(crop(opened.convert("RGBA")))
     assert opened.info["icc_profile"] == P3 and np.array_equal(opened, PHOTO)
     assert (decode(data, lambda image: crop(image)).float() - wanted).abs().max() <= 2
 

@@ -41,8 +41,10 @@ class Crop:
         import torch  # which listing and packing do without
 
         profile = profile_of(image)
-        if image.mode not in ("L", "RGB"):
+        if image.mode == "CMYK":
             image, profile = in_srgb(image, profile), None
+        elif image.mode not in ("L", "RGB"):
+            image = image.convert("RGB")
         width, height = self._resized(image.size)
         top, left = round((height - self.side) / 2), round((width - self.side) / 2)
         kept = self._resize(image, width, height)[top : top + self.side, left : left + self.side]

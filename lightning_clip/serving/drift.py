@@ -15,7 +15,7 @@ from lightning_clip.methods.parts.rows import group_names
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.decisions import decide
 from lightning_clip.serving.parts import Part
-from lightning_clip.serving.unfamiliar import Unfamiliar
+from lightning_clip.serving.unfamiliar import MIN_PICTURES, Unfamiliar
 
 MIN_IMAGES = 30  # fewer are often of one kind, and nothing is concluded from them
 MIN_CHANGE = 0.05  # of a share; a large batch would make any change significant
@@ -106,7 +106,7 @@ def drift_lines(drift: Drift) -> Iterator[str]:
     else:
         yield (
             "Unfamiliar: not checked, since the classifier holds nothing to compare with. Fit it "
-            "again, in a run that learns from 20 or more different images."
+            f"again, in a run that learns from {MIN_PICTURES} or more different images."
         )
     if drift["classes"] and drift["images"] < MIN_IMAGES:
         yield f"Mix of classes: not compared with training, which takes {MIN_IMAGES} images."

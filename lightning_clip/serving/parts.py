@@ -5,7 +5,7 @@ index, since classes may be renamed. Its maths is plain torch, so that `export` 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pkgutil import resolve_name
 from typing import Any, Self
 
@@ -43,7 +43,7 @@ def pack_parts(parts: Iterable[Part]) -> tuple[Description, Tensors]:
     values, tensors = {}, {}
     for part in parts:
         name, own = names[f"{type(part).__module__}:{type(part).__name__}"], part.tensors()
-        values[name] = {field: value for field, value in vars(part).items() if field not in own}
+        values[name] = {f.name: getattr(part, f.name) for f in fields(part) if f.name not in own}
         for field, tensor in own.items():
             tensors[f"@{name}.{field}"] = tensor.detach().cpu().contiguous().clone()
     return values, tensors
@@ -51,8 +51,8 @@ def pack_parts(parts: Iterable[Part]) -> tuple[Description, Tensors]:
 
 def unpack_parts(values: Description, tensors: Tensors) -> tuple[Part, ...]:
     parts = []
-    for name, fields in values.items():
+    for name, plain in values.items():
         prefix = f"@{name}."
         own = {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
-        parts.append(resolve_name(f"{__package__}.{KINDS[name]}")(**fields, **own))
+        parts.append(resolve_name(f"{__package__}.{KINDS[name]}")(**plain, **own))
     return tuple(parts)

@@ -1,11 +1,12 @@
-"""Which images lie outside the training data: those that are far from the nearest centre.
+"""Which images lie outside the training data: those that are far from their nearest centres.
 
 1. A centre is the mean of five similar pictures. No picture is in two centres.
-2. An image's sparseness is its distance to the nearest: `sphere_knn`'s "knn" density at k = 1.
+2. An image is familiar if one of its nearest centres is within that centre's limit. With equal
+   limits, that is a threshold on `sphere_knn`'s "knn" density at k = 1.
 3. Each training image is measured too, without the centres that its unit is in. The limit lies a
    little beyond nearly all of them.
-4. A centre whose own pictures lie beyond that limit stands for a rare and varied kind of image,
-   and gets a wider one.
+4. A centre whose pictures lie far apart, and farther still from the ordinary ones, stands for a
+   rare and varied kind of image, and gets a wider limit.
 
 No label is used, so a rare group is protected whether or not anybody has named it.
 """
@@ -25,6 +26,7 @@ from sphere_knn import DensityIndex
 
 MEMBERS = 5  # pictures in a centre
 NEIGHBOURS = 4  # centres within whose limits an image may lie
+MIN_PICTURES = MEMBERS * (NEIGHBOURS + 1)
 SAMPLE = 4096  # images that the centres are made from
 # The limit: the distance that this share exceeds, plus so many interquartile ranges.
 TAIL, MARGIN = 0.01, 0.5
@@ -44,7 +46,7 @@ class Unfamiliar(Part):
     @classmethod
     def fit(cls, embeddings: Tensor, units: Tensor, rows: Tensor, seed: int) -> Self | None:
         """On the `rows` of embeddings [N, D] and units [N]. None if they show too few pictures."""
-        if len(rows) < MEMBERS * NEIGHBOURS:
+        if len(rows) < MIN_PICTURES:
             return None
         rows, drawn = _sample(embeddings, rows, seed)
         points, units = embeddings[rows], units[rows].unique(return_inverse=True)[1]
@@ -58,6 +60,10 @@ class Unfamiliar(Part):
 
         distances = _distance(points @ centres.T)  # [n, R]
         is_safe = distances.amin(0) > same / 2  # a mean may fall on an image, as along a video
+        if len(centres):
+            # The most redundant goes too. Else the pool's mean, which some methods keep, less all
+            # the centres could leave just the one picture that is in none.
+            is_safe[(centres @ centres.T).fill_diagonal_(-1).amax(1).argmax()] = False
         centres, members, distances = centres[is_safe], members[is_safe], distances[:, is_safe]
         if len(centres) < NEIGHBOURS:
             return None

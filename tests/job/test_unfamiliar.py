@@ -90,8 +90,16 @@ def test_no_centre_falls_on_a_frame_of_a_video():
     assert closest(fitted(cloud(0, 200, 0.06), frames), frames) > 0.05
 
 
+def test_the_pools_mean_less_all_centres_is_no_picture():
+    pictures = cloud(0, 31, noise=0.1)
+    centres = fitted(pictures).centres.float()
+    across = torch.eye(64) - torch.linalg.pinv(centres) @ centres
+    left = normalize(pictures.mean(0) @ across, dim=0)
+    assert (normalize(pictures @ across) @ left).max() < 0.8
+
+
 def test_too_few_pictures_give_no_references():
-    assert fitted(cloud(0, 19)) is None
+    assert fitted(cloud(0, 24)) is None
     assert fitted(cloud(0, 3).repeat(50, 1)) is None
     assert fitted(AXES[:1].repeat(50, 1)) is None
 
@@ -171,6 +179,13 @@ def test_a_changed_mix_is_named_and_a_like_or_small_one_is_not(fit):
     few = compared(classifier, [0, 0, 29, 0])
     assert [few[key]["differs"] for key in ("unfamiliar", "classes", "groups")] == [None] * 3
     assert "not compared" in list(drift_lines(few))[1]
+
+
+def test_a_classifier_can_be_saved_after_it_was_used(fit):
+    classifier = fit("linear_probe", *groups([20] * 4, 0))
+    before = compared(classifier, [20] * 4)
+    classifier.save("saved")
+    assert compared("saved", [20] * 4) == before
 
 
 def test_predictions_are_compared_with_predictions_and_not_with_labels(fit):

@@ -127,13 +127,8 @@ def _write_checked(
 
     compare("made_up_pictures", path, pixels.numpy(), embeddings)
     if given is not None:
-        pictures = map(given.picture, range(len(given.table)))
-        compare(
-            "given_images",
-            path,
-            (np.asarray(p).transpose(2, 0, 1) for p in pictures),
-            given.embeddings,
-        )
+        seen = (np.asarray(given.picture(row)).transpose(2, 0, 1) for row in given.table.index)
+        compare("given_images", path, seen, given.embeddings)
     return description | {"checks": checks}
 
 

@@ -1,7 +1,8 @@
 """precision.py for a model that is too slow to encode every image three times.
 
 Only an image near a decision boundary can change its class. So rough embeddings of all images, the
-guide, pick the nearest test images, and just those are encoded in each precision.
+guide, pick the nearest test images, and just those are encoded in each precision. A guide is
+either stored, or made in int8.
 """
 
 import argparse
@@ -89,11 +90,15 @@ def measured(task: Task, model: str, guided_by: str, count: int) -> list[dict[st
     chosen = torch.tensor(
         images.table.index[images.table["key"].isin(guide.table["key"][rows.numpy()])]
     )
-    found = {
-        precision: encoded(configured(task, model, precision), images, chosen).embeddings
-        for precision in ("32-true", "int8", "bf16-true")
-    }
-    exact = found.pop("32-true")
+
+    def of_chosen(precision: str) -> Tensor:
+        return encoded(configured(task, model, precision), images, chosen).embeddings
+
+    exact, found = of_chosen("32-true"), {"int8": of_chosen("int8")}
+    if guided_by.isdigit():
+        found["bf16"] = of_chosen("bf16-true")
+    else:
+        found["bf16, open_clip's"] = guide.embeddings[rows]
     return [
         {"model": model, "precision": precision} | changes(config, guide, rows, exact, reduced)
         for precision, reduced in found.items()
@@ -109,7 +114,7 @@ def main() -> None:
         action="append",
         required=True,
         metavar=("MODEL[/TAG]", "GUIDE", "NEAREST"),
-        help="GUIDE is a .npy in the table's order, or N to encode every Nth image in int8",
+        help="GUIDE is a .npy of bf16 embeddings in the table's order, or N for every Nth image",
     )
     options, rows = parser.parse_args(), []
     for model, guide, count in options.model:

@@ -51,10 +51,8 @@ class ClipEncoder(ImageModule):
             elif self.tower is tower and fast_path and backbone.float32_layers:
                 self.tower = InFloat32(tower)  # the cache's key promises no less
         else:
-            self.tower, self._twin = (
-                tower,
-                _Twin(backbone.swaps if fast_path else None, probe, int8),
-            )
+            self.tower = tower
+            self._twin = _Twin(backbone.swaps if fast_path else None, probe, int8)
             with torch.enable_grad():
                 features = probe(tower.requires_grad_(True))
             self.width = features.shape[1]

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from lightning_clip.data.layouts import ARROW
 from lightning_clip.data.locations import suffix_of
+from lightning_clip.data.shards.in_place import OnRead
 from lightning_clip.data.shards.write import cached_copies
 from lightning_clip.data.tables import as_text, frame_of, is_label_like
 from lightning_clip.utils.digests import stamp
@@ -86,7 +87,7 @@ class ColumnarFile:
             text = as_text(frame_of(small), self.path)
         return text.pop(images), text
 
-    def addresses(self, images: str, count: int, cache_dir: Path) -> pd.DataFrame:
+    def addresses(self, images: str, count: int, cache_dir: Path, on_read: OnRead) -> pd.DataFrame:
         """Of each row's bytes, copied into the cache: Parquet cannot be read from the middle."""
 
         def read(new: pd.Series) -> Iterator[tuple[str, bytes]]:
@@ -97,7 +98,7 @@ class ColumnarFile:
                         yield str(row), data or b""
 
         keys = pd.Series(range(count)).astype("str")
-        found = cached_copies(keys, read, [stamp(self.path), images], cache_dir)
+        found = cached_copies(keys, read, [stamp(self.path), images], cache_dir, on_read)
         with self._naming_damage():
             if found["_digest"].isna().any():
                 raise ValueError("it has fewer images than rows")

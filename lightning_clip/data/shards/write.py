@@ -112,21 +112,29 @@ def with_addresses(
     if loose.str.startswith(part_folder(cache_dir, "unpacked").as_posix()).all():
         return addressed_in_place(table, cache_dir, on_read)  # they are our copies already
     keys = pd.Series([file_key(Path(path)) for path in loose], loose.index, dtype=str)
-    faults: dict[Any, str] = {}
+    faults, sizes = dict[Any, str](), list[int]()
 
     def read(new: pd.Series) -> Iterator[tuple[str, bytes]]:
         rows = zip(new.index, loose[new.index], new, strict=True)
         for row, path, key in progress("Packing", len(new), iterable=rows, delay=1):
             try:
-                yield key, read_file(Path(path))
+                sizes.append(len(data := read_file(Path(path))))
+                yield key, data
             except UnreadableImageError as error:
                 faults[row] = str(error)
 
     found = cached_copies(keys, read, source, cache_dir, on_read)
+    tell_copied(sizes, cache_dir)
     table.loc[list(faults), "_fault"] = list(faults.values())
     located = found.combine_first(table[table.columns.intersection(ADDRESS_COLUMNS)])
     located = located.fillna({"_shard": "", "_digest": "", "_start": 0, "_end": 0})
     return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
+
+
+def tell_copied(sizes: list[int], cache_dir: Path) -> None:
+    if sizes:
+        folder = part_folder(cache_dir, "shards")
+        log.info(f"Copied {len(sizes):,} images ({sum(sizes) / 1e6:,.1f} MB) into {folder}")
 
 
 def cached_copies(
@@ -144,10 +152,7 @@ def cached_copies(
     packed = _addresses_in(sorted(folder.glob("*.tar")), cache_dir)
     if len(new := keys[~keys.isin(packed.index)]):
         shards = _pack(read(new), folder, cache_dir, on_read)
-        if len(added := _addresses_in(shards, cache_dir)):
-            megabytes = sum(path.stat().st_size for path in shards) / 1e6
-            log.info(f"Copied {len(added):,} images ({megabytes:,.1f} MB) into {folder}")
-        packed = pd.concat([packed, added])
+        packed = pd.concat([packed, _addresses_in(shards, cache_dir)])
     return packed[~packed.index.duplicated()].reindex(keys).set_axis(keys.index)
 
 

@@ -25,13 +25,14 @@ from lightning_clip.data.listing import (
     unreserved,
 )
 from lightning_clip.data.locations import SPLIT_NAMES, Files, is_url, shards_in
-from lightning_clip.data.shards.in_place import addressed_in_place
+from lightning_clip.data.shards.in_place import OnRead, addressed_in_place
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS
+from lightning_clip.data.shards.write import tell_copied
 from lightning_clip.data.sources.root import Contents, Root, warn_unread
 from lightning_clip.data.sources.shards import labelled
 from lightning_clip.data.sources.table_of_files import unlisted
 from lightning_clip.data.tables import find_column, need_column
-from lightning_clip.utils.console import log
+from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.digests import digest
 from lightning_clip.utils.errors import UserError, some
 
@@ -88,15 +89,25 @@ class Parts:
 
     def locations(self, samples: pd.DataFrame, cache_dir: Path) -> pd.DataFrame:
         """For whole parts of the samples: `_path` if all cells name files, or else addresses."""
-        found = pd.concat(self._locations(samples, cache_dir))
+        sizes = []
+
+        def count(_: str, data: bytes, __: str) -> None:
+            sizes.append(len(data))
+            bar.update()
+
+        with progress("Packing", len(samples), delay=1) as bar:
+            found = pd.concat(self._locations(samples, cache_dir, count))
+        tell_copied(list(filter(None, sizes)), cache_dir)
         if found["_path"].notna().all():
             return found[["_path"]]
         return addressed_in_place(found, cache_dir)[ADDRESS_COLUMNS]
 
-    def _locations(self, samples: pd.DataFrame, cache_dir: Path) -> Iterator[pd.DataFrame]:
+    def _locations(
+        self, samples: pd.DataFrame, cache_dir: Path, on_read: OnRead
+    ) -> Iterator[pd.DataFrame]:
         for name, rows in samples.groupby("part", sort=False):
             file, column = self.parts[name]
-            found = file.addresses(column, len(rows), cache_dir).set_axis(rows.index)
+            found = file.addresses(column, len(rows), cache_dir, on_read).set_axis(rows.index)
             paths = rows["path"][(found["_digest"] == NO_BYTES) & (rows["path"] != "")]
             if len(paths) and (is_url(self.files.name) or is_url(paths.iloc[0])):
                 raise UserError(

@@ -16,7 +16,7 @@ REPORTS_VERSION = 1  # the studies' files, the tables of `collect`, and a run's 
 RECORD_VERSION = 1  # an output folder's list of what we wrote there
 
 # Parts of cache keys. Raise one when the same input would give another value than before.
-DECODING_VERSION = 2  # an image's pixels
+DECODING_VERSION = 3  # an image's pixels
 EARLIER_DECODING = 2  # that of the classifiers which name none
 INT8_VERSION = 1  # how weights and activations are rounded
 CAPTIONS_VERSION = 2

@@ -313,7 +313,7 @@ def test_classify_replaces_its_own_table_unless_that_was_edited(cli, predict):
         assert cli(*words, "--images", images).error is None
     ours = pd.read_parquet("new.parquet")
     assert ours["key"].tolist() == ["test.2.png"]
-    of_release_0_2 = ours.copy()
+    of_release_0_2 = ours.filter(regex="^(key|prediction|score:)")
     of_release_0_2.attrs = {"format_version": 1}
     for table in (ours, of_release_0_2):
         for edited in (table.assign(label="cat"), table.assign(prediction="lynx")):

@@ -66,12 +66,16 @@ def test_every_classifier_gives_the_scores_that_it_gave():
     queries = Queries(torch.from_numpy(stored["embeddings"][rows]), attributes)
     names = json.loads(Path("every_method/metrics.json").read_bytes())["methods"].keys()
     assert len(names) >= 18
-    for name in names - {"blip_clip_caption"}:  # which needs captions: see the next test
+    for name in sorted(names - {"blip_clip_caption"}):  # which needs captions: see the next test
         loaded = Classifier.load(f"every_method/classifiers/{name}")
         loaded.save(f"copies/{name}")
+        # DAT raises a float32 density to the power lambda, which multiplies its rounding. The last
+        # bit of an embedding moves these scores by up to 4e-4, and 0.2.0's are 3e-4 from exact.
+        rtol = 1e-4 * (loaded.method.lambda_ if name.startswith("dat") else 1)
         for classifier in (loaded, Classifier.load(f"copies/{name}")):
             found = classifier.method.score(queries)
-            assert_allclose(found, scores(before, name), rtol=1e-4, atol=1e-4, err_msg=name)
+            assert_allclose(found, scores(before, name), rtol=rtol, atol=1e-4, err_msg=name)
+            assert [CLASSES[best] for best in found.argmax(1)] == before[name].tolist()
 
 
 @pytest.mark.parametrize("name", ["balanced", "blip_clip_caption", PLUG_IN])

@@ -29,7 +29,7 @@ from lightning_clip.methods.registry import check_methods
 from lightning_clip.methods.running import seeded
 from lightning_clip.metrics.audit import check_audit
 from lightning_clip.metrics.evaluate import evaluate
-from lightning_clip.metrics.gate import check_gate, judge
+from lightning_clip.metrics.gate import check_gate
 from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.report import tracking
 from lightning_clip.report.folder import check_output, saving
@@ -40,7 +40,7 @@ from lightning_clip.serving.fitting import deciding, with_decisions
 from lightning_clip.serving.module import score
 from lightning_clip.serving.set_aside import SetAside, aside_splits, with_set_aside
 from lightning_clip.serving.training import TrainingImages, training_splits
-from lightning_clip.serving.trying import add_figures
+from lightning_clip.serving.trying import add_figures, gate_verdict
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 
@@ -97,7 +97,7 @@ def predict(
     add_figures(metrics, run, classifiers, aside, found)
     if lineup.failures:
         metrics["failures"] = {name: str(error) for name, error in lineup.failures.items()}
-    metrics["gate"] = judge(config.gate, metrics)
+    metrics["gate"] = gate_verdict(metrics, run, classifiers, found)
 
     with saving(run.config, run_files(classifiers), data) as (placed, staged):
         run = replace(run, config=placed)

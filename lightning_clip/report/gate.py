@@ -9,6 +9,11 @@ from lightning_clip.report.gaps import TITLES
 FIGURES = {"min_worst_group": "worst group", "min_worst_found_group": "worst found group"} | {
     f"max_gap.{kind}": f"gap in {title.lower()}" for kind, title in TITLES.items()
 }
+JUDGED = {  # by the kind of promise
+    "recall": "at its operating point",
+    "max_error": "if it never abstained",
+    None: "at the given class shares",
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,8 @@ def verdict(metrics: Json) -> Verdict | None:
     kept = sum(check["verdict"] == "pass" for check in checks)
     outcome = "passed" if gate["passed"] else "failed"
     title = f"Gate {outcome}: {kept:,} of {counted(len(checks), 'check')} passed"
-    return Verdict(gate["passed"], title, [(c["verdict"], _sentence(c)) for c in checks])
+    lines = [(c["verdict"], _sentence(c, _subject(metrics, c["method"]))) for c in checks]
+    return Verdict(gate["passed"], title, lines)
 
 
 def print_verdict(metrics: Json) -> None:
@@ -37,10 +43,17 @@ def print_verdict(metrics: Json) -> None:
             screen.say(f"  {word.upper()}  {sentence}", wrap=False)  # one line for each, in a log
 
 
-def _sentence(check: Json) -> str:
+def _subject(metrics: Json, method: str) -> str:
+    """The run's other figures go by the highest score, so it says where these do not."""
+    if not (decisions := metrics["methods"].get(method, {}).get("decisions")):
+        return method
+    return f"{method}, {JUDGED[(decisions['promise'] or {}).get('kind')]}"
+
+
+def _sentence(check: Json, subject: str) -> str:
     is_gap, limit = check["option"].startswith("max_gap"), f"{100 * check['limit']:.10g}"
     unit, bound = (" points", "at most") if is_gap else ("%", "at least")
-    wanted = f"{check['method']}: the {FIGURES[check['option']]} must be {bound} {limit}{unit}."
+    wanted = f"{subject}: the {FIGURES[check['option']]} must be {bound} {limit}{unit}."
     if check["verdict"] == "not judged":
         return f"{wanted} {check['reason']}"
     low, high = map(percent, check["interval"])

@@ -1,19 +1,23 @@
-"""A run's classifiers on its scored images: `calibration` and `decisions` of metrics.json."""
+"""A run's classifiers on its scored images: `calibration`, `decisions` and `gate`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_clip.embedding.encoded import Run
-from lightning_clip.finding.found import Found
+from lightning_clip.finding.found import Found, with_found
 from lightning_clip.methods.parts.rows import blocks
 from lightning_clip.metrics.breakdown import Groups
 from lightning_clip.metrics.decisions import achieved, calibration, mix_weights
+from lightning_clip.metrics.evaluate import evaluate
+from lightning_clip.metrics.gate import judge
 from lightning_clip.metrics.schema import Json
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.decisions import choices, choosing_statement, operating_point
-from lightning_clip.serving.operating_points import Recall
+from lightning_clip.serving.operating_points import Abstention, Recall
 from lightning_clip.serving.probabilities import Probabilities
 from lightning_clip.serving.set_aside import SetAside
 
@@ -32,6 +36,29 @@ def add_figures(
         if classifier := classifiers.get(name):
             result["calibration"] = _calibration(run, classifier, run.scores[name])
             result["decisions"] = _decisions(run, classifier, run.scores[name], aside, found)
+
+
+def gate_verdict(
+    metrics: Json, run: Run, classifiers: Mapping[str, Classifier], found: Found | None
+) -> Json | None:
+    """The limits apply to what the saved classifiers predict, which is what gets shipped.
+
+    One that abstains is judged as if it never did. Else a worse one would pass by answering less.
+    """
+    moved = {}
+    for name in run.config.gate.methods:
+        classifier = classifiers.get(name)
+        if classifier and choosing_statement(classifier) and not classifier.part(Abstention):
+            answers = _answers(classifier, run.scores[name])
+            moved[name] = torch.zeros_like(run.scores[name]).scatter_(1, answers[:, None], 1)
+    if moved:
+        run = replace(run, scores=run.scores | moved)
+        metrics = metrics | with_found(evaluate(run), run, found)
+    return judge(run.config.gate, metrics)
+
+
+def _answers(classifier: Classifier, scores: Tensor) -> Tensor:
+    return torch.cat([choices(classifier, scores[rows]) for rows in blocks(*scores.shape)])
 
 
 def _calibration(run: Run, classifier: Classifier, scores: Tensor) -> Json | None:
@@ -72,7 +99,7 @@ def _decisions(
         }
         if is_recall:  # a recall is a figure of one class, even where groups are attributes
             groups = _groups(run, run.rows, worst_over="groups")
-    answers = np.concatenate([choices(classifier, scores[rows]) for rows in blocks(*scores.shape)])
+    answers = _answers(classifier, scores).numpy()
     units = run.data.column("unit", run.rows).numpy()
     scored = units[groups.scored], groups.labels, answers[groups.scored]
     return {

@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 
 import lightning_clip
+from lightning_clip.serving.operating_points import Abstention, Recall
 
+NEVER_ANSWERS = Abstention(0.5, 0.5, "groups", 1e9)
 GATE = ("--methods", "zero_shot", "--gate.methods", "resnet", "--data.prediction_columns", "resnet")
 
 
@@ -88,6 +90,27 @@ def test_a_method_that_fails_is_an_error_and_does_not_pass(run, monkeypatch):
     done = run("--gate.methods", "balanced", "--gate.min_worst_group", "0.01")
     assert "ZeroDivisionError" in done.error
     assert (gate()["passed"], gate()["checks"][0]["verdict"]) == (False, "not judged")
+
+
+def test_the_limits_apply_to_what_the_saved_classifier_predicts(run):
+    words = "--gate.methods=balanced", "--gate.min_worst_group=0.5", "--gate.max_gap.recall=0.9"
+    assert run(*words).error is None
+    done = run(*words, "--decisions.class_shares", "{cat: 1e-30, dog: 1e8}")
+    assert set(lightning_clip.classify("out/classifiers/balanced", "pets").prediction) == {"dog"}
+    assert (done.error, [check["value"] for check in gate()["checks"]]) == (3, [0, 0])
+    assert "FAIL  balanced, at the given class shares: the worst group" in done.out
+
+
+@pytest.mark.parametrize(
+    ("kind", "point", "value"),
+    [("recall.dog", Recall(0.5, 0.5, "groups", -1e9, 1), 0), ("max_error", NEVER_ANSWERS, 1)],
+)
+def test_a_recall_counts_and_abstaining_does_not(run, monkeypatch, kind, point, value):
+    monkeypatch.setattr(type(point), "fit", lambda *_: point)
+    words = f"--decisions.{kind} 0.5 --decisions.confidence 0.5 --gate.min_worst_group 0.5"
+    done = run("--gate.methods", "balanced", *words.split())
+    assert gate()["checks"][0]["value"] == value
+    assert ("if it never abstained" if value else "at its operating point") in done.out
 
 
 def test_a_limit_on_found_groups_makes_the_run_search(run):

@@ -100,6 +100,11 @@ class Auto(Method):
             self.chosen.fit(prompts, with_attributes(prompts, pool.labelled()))
 
 
+def in_effect(method: Method) -> Method:
+    """The fitted method whose scores these are."""
+    return method.chosen if isinstance(method, Auto) else method
+
+
 def _covers_all_groups(held: Pool) -> bool:
     """If not, the rule that leans most on the attribute would look best."""
     if not len(held):

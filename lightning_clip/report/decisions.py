@@ -60,6 +60,33 @@ def _row(name: str, cell: Json, promise: Json) -> Row:
     return Row(name, cell, set_aside, "broken" if cell["interval"][1] < least else "within chance")
 
 
+def condition(figures: Json) -> str | None:
+    """Why a classifier gives other classes than the highest score. None if it only abstains."""
+    if not (promise := figures["promise"]):
+        return "at the given class shares"
+    return "at its operating point" if promise["kind"] == "recall" else None
+
+
+def price(metrics: Json, method: str, worst: wording.Worst) -> str:
+    """A sentence, if the saved classifier does worse somewhere than the method's `worst` figure."""
+    result = metrics["methods"][method]
+    if not ((figures := result.get("decisions")) and (why := condition(figures))):
+        return ""
+    unranked = {name for name, group in metrics["groups"].items() if not group["ranked"]}
+    cells = figures["groups"] | (figures["found_groups"] if worst.is_found else {})
+    low, name = min((cells[name]["accuracy"], name) for name in cells.keys() - unranked)
+    if round(low - worst.value(result), 9) >= 0:
+        return ""
+    return f"The saved classifier of {method}, {why}, falls to {percent(low)}% on {name!r}."
+
+
+def error_summary(figures: Json) -> str:
+    """A method that fails a rare group may still be well calibrated for its own mix."""
+    groups = figures["groups"]
+    name = max(groups, key=lambda name: groups[name]["error"] - groups[name]["noise_floor"])
+    return f"{percent(figures['error'])} points, and {percent(groups[name]['error'])} in {name}"
+
+
 def calibrated(metrics: Json) -> dict[str, Json]:
     """The methods whose probabilities were measured, the best first."""
     order = [*wording.challengers(metrics), wording.subject(metrics)]
@@ -90,9 +117,11 @@ def least_calibrated(figures: Json) -> dict[str, Json]:
 
 
 def print_decisions(screen: Screen, metrics: Json) -> None:
-    if errors := [f"{name} {percent(c['error'])}" for name, c in calibrated(metrics).items()]:
+    if errors := calibrated(metrics):
         screen.say()
-        screen.say(f"Calibration error of the probabilities, in points: {', '.join(errors)}.")
+        screen.say("Calibration error of the probabilities, overall and where furthest off")
+        for name, figures in errors.items():
+            screen.say(f"  {name}: {error_summary(figures)}")
     for one in decided(metrics, SCREEN_ROWS):
         screen.say()
         screen.say(f"The classifier of {one.method}: {one.statement}")

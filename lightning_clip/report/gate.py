@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 
 from lightning_clip.metrics.schema import Json
+from lightning_clip.report.decisions import condition
 from lightning_clip.report.formatting import Screen, counted, percent
 from lightning_clip.report.gaps import TITLES
 
 FIGURES = {"min_worst_group": "worst group", "min_worst_found_group": "worst found group"} | {
     f"max_gap.{kind}": f"gap in {title.lower()}" for kind, title in TITLES.items()
-}
-JUDGED = {  # by the kind of promise
-    "recall": "at its operating point",
-    "max_error": "if it never abstained",
-    None: "at the given class shares",
 }
 
 
@@ -45,9 +41,8 @@ def print_verdict(metrics: Json) -> None:
 
 def _subject(metrics: Json, method: str) -> str:
     """The run's other figures go by the highest score, so it says where these do not."""
-    if not (decisions := metrics["methods"].get(method, {}).get("decisions")):
-        return method
-    return f"{method}, {JUDGED[(decisions['promise'] or {}).get('kind')]}"
+    figures = metrics["methods"].get(method, {}).get("decisions")
+    return f"{method}, {condition(figures) or 'if it never abstained'}" if figures else method
 
 
 def _sentence(check: Json, subject: str) -> str:

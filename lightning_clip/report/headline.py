@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple, Self
 
 from lightning_clip.metrics.schema import Json
-from lightning_clip.report import wording
+from lightning_clip.report import decisions, wording
 from lightning_clip.report.formatting import counted, percent
 from lightning_clip.report.wording import Worst
 
@@ -171,6 +171,12 @@ class Headline:
             yield f"There are too few images to tell whether a method raises the worst {self.noun}."
         else:
             yield f"No method clearly has a better worst {self.worst.noun}."
+        if price := self.price():
+            yield price
+
+    def price(self) -> str:
+        """Of the best rival's class shares or operating point, which other figures leave out."""
+        return decisions.price(self.metrics, str(self.best), self.worst)
 
     def steps(self, folder: PurePath) -> Iterator[Step]:
         """The most useful first. `folder` is where the reader finds the results."""

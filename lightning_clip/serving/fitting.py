@@ -7,7 +7,9 @@ from torch import Tensor
 
 from lightning_clip.config.decisions import DecisionsConfig
 from lightning_clip.embedding.encoded import Encoded
+from lightning_clip.methods.auto import in_effect
 from lightning_clip.methods.base import Method, Queries
+from lightning_clip.methods.dat import Dat
 from lightning_clip.methods.registry import is_built_in, method_name
 from lightning_clip.methods.running import blamed, score_method
 from lightning_clip.serving.classifier import Classifier
@@ -18,7 +20,7 @@ from lightning_clip.serving.operating_points import (
     Recall,
     images_needed,
 )
-from lightning_clip.serving.probabilities import Probabilities
+from lightning_clip.serving.probabilities import Probabilities, as_logits
 from lightning_clip.serving.set_aside import SetAside
 from lightning_clip.utils.errors import UserError, suggest
 from lightning_clip.utils.guest import plain_float32
@@ -83,9 +85,12 @@ def with_decisions(
     if aside is None:
         return classifier
     embeddings = embeddings or data.embeddings.__getitem__
+    # All of an image's DAT scores shrink where it is sparse, so only their ratio shows a lead.
+    takes_log = isinstance(in_effect(method), Dat)
+    batches = (Queries(embeddings(rows)) for rows in aside.samples.values())
     scores = [
-        score_method(method, Queries(embeddings(rows)), len(classes), data.seed)
-        for rows in aside.samples.values()
+        as_logits(score_method(method, batch, len(classes), data.seed), takes_log)
+        for batch in batches
     ]
     point: OperatingPoint | None
     if rate := options.max_error:
@@ -96,7 +101,7 @@ def with_decisions(
     else:
         ((name, target),) = options.recall.items()
         point = Recall.fit(scores, classes.index(name), target, options.confidence, aside.over)
-    return classifier.with_parts(point)
+    return classifier.with_parts(replace(point, takes_log=takes_log))
 
 
 def _unreached(

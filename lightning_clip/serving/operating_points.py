@@ -6,7 +6,7 @@ one test, and the confidence need not be divided among the groups.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil, log
 from typing import Literal, Self
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from lightning_clip.config.decisions import DecisionsConfig
 from lightning_clip.methods.parts.rows import lead_of_others
 from lightning_clip.serving.parts import Part
+from lightning_clip.serving.probabilities import as_logits
 
 ABSTAINS = -1
 CANDIDATES = {1: 0.04, 0.95: 0.02, 0.9: 0.03, 0.8: 0.05, 0.7: 0.06, 0.6: 0.1, 0.45: 0.6, 0.2: 0.1}
@@ -50,6 +51,7 @@ class OperatingPoint(Part, ABC):
     confidence: float
     over: Over
     threshold: float
+    takes_log: bool = field(default=False, kw_only=True)  # the threshold is for `as_logits`
 
     @abstractmethod
     def __call__(self, scores: Tensor) -> Tensor:
@@ -84,7 +86,7 @@ class Recall(OperatingPoint):
         own = torch.full_like(scores[:, 0], self.label, dtype=torch.int64)
         is_own = torch.arange(scores.shape[1], device=scores.device) == self.label
         others = scores.clamp_min(-FINITE).masked_fill(is_own, -torch.inf).argmax(1)
-        return own.where(_lead(scores, own) >= self.threshold, others)
+        return own.where(_lead(as_logits(scores, self.takes_log), own) >= self.threshold, others)
 
     def statement(self, classes: list[str]) -> str:
         where = " in every group" * (self.over == "groups")
@@ -118,7 +120,8 @@ class Abstention(OperatingPoint):
 
     def __call__(self, scores: Tensor) -> Tensor:
         best = scores.argmax(1)
-        return best.masked_fill(_lead(scores, best) <= self.threshold, ABSTAINS)
+        lead = _lead(as_logits(scores, self.takes_log), best)
+        return best.masked_fill(lead <= self.threshold, ABSTAINS)
 
     def statement(self, classes: list[str]) -> str:
         where, share = "group" if self.over == "groups" else "class", f"{100 * self.target:g}%"

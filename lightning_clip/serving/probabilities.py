@@ -47,7 +47,7 @@ class Probabilities(Part):
         return cls(_sharpness(held), held.mix, len(held.labels), fitted_shares, held.are_ratios)
 
     def __call__(self, scores: Tensor) -> Tensor:  # [N, C] -> [N, C]
-        logits = _logits(scores, self.takes_log) * self.sharpness
+        logits = as_logits(scores, self.takes_log) * self.sharpness
         if self.given_shares:  # Bayes' rule
             odds = scores.new_tensor(self.given_shares) / scores.new_tensor(self.fitted_shares)
             logits = logits + odds.log()
@@ -67,7 +67,7 @@ class Probabilities(Part):
         return f"The probabilities hold where the classes {classes}, and {MIXES[self.mix]}.{limit}"
 
 
-def _logits(scores: Tensor, takes_log: bool) -> Tensor:
+def as_logits(scores: Tensor, takes_log: bool) -> Tensor:
     """The logarithm is mirrored for negative scores, so that it keeps their order."""
     return scores.sign() * ((scores.abs() + TINY).log() - log(TINY)) if takes_log else scores
 
@@ -77,7 +77,7 @@ def _sharpness(held: HeldOutScores) -> float:
 
     Without that, images that are all right would make every answer certain.
     """
-    scores, labels = _logits(held.scores, held.are_ratios).float(), held.labels[:, None]
+    scores, labels = as_logits(held.scores, held.are_ratios).float(), held.labels[:, None]
     weights = held.weights.double() / held.weights.sum()
     doubt = 1 / (1 / weights.square().sum() + 2)  # n is the effective number of images
     own, rival = scores.gather(1, labels), scores.scatter(1, labels, -torch.inf).amax(1, True)

@@ -200,6 +200,25 @@ def test_a_saved_classifier_takes_no_other_operating_point(noisy):
         lightning_clip.classify_embeddings(classifier, rows, {"recall": {"dog": 0.99}})
 
 
+@pytest.mark.parametrize("point", [{"recall": {"dog": 0.9}}, {"max_error": 0.1}])
+def test_dats_threshold_is_on_the_ratio_of_its_scores(noisy, monkeypatch, point):
+    """Their size tells how sparse an image is, and not how sure the answer."""
+    fit, rows, _ = noisy
+
+    def score(_, queries):
+        x = queries.embeddings.double() / queries.embeddings.mean(1, keepdim=True)
+        size = 10 ** (3 * (1e3 * x[:, 1:2]).sin())
+        return size * (x[:, :1] * x.new_tensor([0, 1]) + x.new_tensor([1.25, 0])).exp()
+
+    monkeypatch.setattr("lightning_clip.methods.dat.Dat.score", score)
+    fit("dat", **point).save("saved")
+    table = lightning_clip.classify_embeddings("saved", rows)
+    lead = np.log(table["score:dog"] / table["score:cat"])
+    is_above = table.prediction == "dog" if "recall" in point else ~table.abstained
+    lead = lead if "recall" in point else lead.abs()
+    assert lead[is_above].min() > lead[~is_above].max()
+
+
 def test_the_manuals_configs_are_valid():
     page = (Path(__file__).parents[2] / "docs/decisions.md").read_text("utf-8")
     examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)

@@ -99,6 +99,8 @@ def test_the_limits_apply_to_what_the_saved_classifier_predicts(run):
     assert set(lightning_clip.classify("out/classifiers/balanced", "pets").prediction) == {"dog"}
     assert (done.error, [check["value"] for check in gate()["checks"]]) == (3, [0, 0])
     assert "FAIL  balanced, at the given class shares: the worst group" in done.out
+    for text in (" ".join(done.out.split()), Path("out/report.html").read_text()):
+        assert "classifier of balanced, at the given class shares, falls to 0.0% on" in text
 
 
 @pytest.mark.parametrize(

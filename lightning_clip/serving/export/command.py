@@ -14,7 +14,7 @@ from PIL import Image
 from lightning_clip import __version__
 from lightning_clip.config.run import Config
 from lightning_clip.embedding.encoded import Encoded
-from lightning_clip.methods.auto import Auto
+from lightning_clip.methods.auto import in_effect
 from lightning_clip.methods.blip_clip import BlipClip
 from lightning_clip.methods.registry import is_built_in, method_name
 from lightning_clip.models.backbone import load_backbone
@@ -168,7 +168,7 @@ def _save(model: "ir.Model", path: Path) -> None:
 
 def _check_method(classifier: Classifier) -> None:
     classifier.check_images_suffice()
-    method = classifier.method.chosen if isinstance(classifier.method, Auto) else classifier.method
+    method = in_effect(classifier.method)
     if isinstance(method, BlipClip) or not is_built_in(method):
         way = "classify" if "test captions" in method.uses else "Predictor"
         raise UserError(

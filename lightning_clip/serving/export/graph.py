@@ -11,7 +11,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from lightning_clip.methods.auto import Auto
+from lightning_clip.methods.auto import in_effect
 from lightning_clip.methods.base import Method, Queries
 from lightning_clip.methods.dat import Dat
 from lightning_clip.serving.classifier import Classifier
@@ -72,7 +72,7 @@ def join(tower: ir.Model, head: ir.Model) -> ir.Model:
 
 
 def _without_kernel(method: Method) -> Method:
-    method = method.chosen if isinstance(method, Auto) else method
+    method = in_effect(method)
     return PlainDat.of(method) if isinstance(method, Dat) else method
 
 

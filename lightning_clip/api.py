@@ -16,9 +16,9 @@ from lightning_clip.config.load import load_config
 from lightning_clip.config.run import Config
 from lightning_clip.data.audited import without_audit_bins
 from lightning_clip.data.frames import load_with_frames, stored_frame
-from lightning_clip.data.load import dataset_of
+from lightning_clip.data.load import ARGUMENTS, dataset_of
 from lightning_clip.embedding.encoded import Encoded
-from lightning_clip.embedding.given import as_rows, chosen_rows, unit_batches, width_of
+from lightning_clip.embedding.given import as_rows, check_model, chosen_rows, unit_batches, width_of
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import Prompts, Queries
 from lightning_clip.methods.registry import check_methods, make_method
@@ -92,6 +92,7 @@ def fit(
     backbone = load_backbone(settings.model, settings.cache_dir)
     width = width_of(backbone, settings.cache_dir)
     rows = as_rows(embeddings, width)
+    check_model(rows, ARGUMENTS, backbone, settings.cache_dir)
     columns = {"label": labels, "attribute": attributes, "split": splits, "unit": units}
     dataset = dataset_of(len(rows), columns, without_audit_bins(settings))
     unfitted.check(dataset.task)

@@ -14,9 +14,10 @@ from torch import Tensor
 from lightning_clip.config.run import Config
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.locations import public
+from lightning_clip.data.vectors import open_vectors
 from lightning_clip.embedding import hardware
 from lightning_clip.embedding.encoded import Encoded, Run
-from lightning_clip.embedding.given import check_width, read_dataset
+from lightning_clip.embedding.given import check_model, read_dataset
 from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.embedding.passes import single_device_trainer
 from lightning_clip.embedding.prepare import describe, in_shards, list_images
@@ -158,7 +159,7 @@ def _checked_inputs(
     backbone = backbone or load_backbone(config.model, config.cache_dir)
     check_prompts(listed.task, backbone)
     if path := config.data.embeddings:
-        check_width(path, backbone, config.cache_dir)
+        check_model(open_vectors(path), path, backbone, config.cache_dir)
     else:
         hardware.precision(config.trainer, backbone)  # refuses one that cannot run
     return listed, backbone

@@ -21,6 +21,7 @@ from lightning_clip.embedding.images import as_encoded, as_seen
 from lightning_clip.embedding.ranks import Ranks
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.models.backbone import Backbone
+from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
 
@@ -30,17 +31,41 @@ GIVEN = "given_embeddings"
 Rows = Tensor | np.ndarray
 """The caller's embeddings [N, D] where they lie, of any type and length."""
 
+SAMPLED = 256  # rows that tell which model made a file
+MIN_WIDTH, MIN_ROWS = 256, 16
+MIN_CONE = 0.4  # the length of the mean of unit rows
+NEAR_TEXT, NEAR_IMAGE = 0.16, 0.2  # cosines; at a width of 512, chance gives 0 +- 0.044
+
 
 def width_of(backbone: Backbone, cache_dir: Path) -> int:
     return TextEmbedder(backbone, cache_dir)(["a photo"]).shape[1]
 
 
-def check_width(path: Path, backbone: Backbone, cache_dir: Path) -> None:
-    if (given := open_vectors(path).shape[1]) != (width := width_of(backbone, cache_dir)):
+def check_model(rows: Rows, name: object, backbone: Backbone, cache_dir: Path) -> None:
+    """Refuse embeddings that another model made.
+
+    A model puts all its images in one narrow cone, and two models' cones are at right angles.
+    """
+    fix = "Set model.name and model.pretrained to the model that made the embeddings."
+    (photo,) = TextEmbedder(backbone, cache_dir)(["a photo"])
+    if rows.shape[1] != (width := len(photo)):
         raise UserError(
-            f"{path} has {given} numbers in a row, and {backbone.name} gives {width}. Set "
-            "model.name and model.pretrained to the model that made the embeddings."
+            f"{name} has {rows.shape[1]} numbers in a row, and {backbone.name} gives {width}. {fix}"
         )
+    sample = _as_unit_rows(rows[:: len(rows) // SAMPLED + 1])
+    mean = torch.from_numpy(sample[~np.isnan(sample[:, 0])]).mean(0)
+    if width < MIN_WIDTH or len(rows) < MIN_ROWS or not mean.norm() > MIN_CONE:
+        return  # chance would decide, or they were centred and have no cone
+    axis = mean / mean.norm()
+    # The text is in the cache and settles most cases. SigLIP's texts lie far from any image.
+    if axis @ photo < NEAR_TEXT and axis @ _blank_image(backbone) < NEAR_IMAGE:
+        raise UserError(f"{name} is unlike anything that {backbone.name} makes of an image. {fix}")
+
+
+def _blank_image(backbone: Backbone) -> Tensor:
+    encoder = ClipEncoder(backbone, fast_path=False)
+    with torch.no_grad():
+        return encoder(encoder.preprocess(Image.new("RGB", (256, 256), "grey"))[None])[0]
 
 
 def read_dataset(
@@ -80,11 +105,14 @@ def as_rows(embeddings: ArrayLike, width: int) -> Rows:
     return rows
 
 
+def _as_unit_rows(rows: Rows) -> np.ndarray:
+    return unit_rows(rows.cpu().double().numpy() if isinstance(rows, Tensor) else rows)
+
+
 def unit_batches(rows: Rows) -> Iterator[tuple[int, Tensor]]:
     """Each batch's first row number, and its float32 unit rows."""
     for start in range(0, len(rows), BATCH_SIZE):
-        part = rows[start : start + BATCH_SIZE]
-        batch = unit_rows(part.cpu().double().numpy() if isinstance(part, Tensor) else part)
+        batch = _as_unit_rows(rows[start : start + BATCH_SIZE])
         if len(broken := np.flatnonzero(np.isnan(batch[:, 0]))):
             raise UserError(f"Row {start + broken[0]} of the embeddings is zero, NaN or infinite.")
         yield start, torch.from_numpy(batch)

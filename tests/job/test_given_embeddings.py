@@ -140,6 +140,20 @@ def test_a_wrong_file_is_one_line(vectors, pets, cli):
     assert "is not one table" in error()
 
 
+def test_those_of_another_model_of_the_same_width_are_refused(pets, save_clip, cli):
+    own, other = ({"name": save_clip(seed, embed_dim=512)} for seed in (0, 1))
+    files = [f"pets/{name}" for name in pets["file"]]
+    vectors = lightning_clip.embed(files, model=own, trainer={"precision": "32-true"})[1]
+    np.save("pets.npy", vectors)
+    words = ("predict", "--config", "pets.yaml", *GIVEN, "--methods", "zero_shot", "--model.name")
+    assert cli(*words, own["name"]).error is None
+    assert "pets.npy is unlike anything that" in cli(*words, other["name"]).error
+    with pytest.raises(UserError, match="is unlike anything that"):
+        lightning_clip.fit("balanced", vectors, pets["label"], model=other)
+    np.save("pets.npy", vectors - vectors.mean(0))  # nothing tells whose these are
+    assert cli(*words, own["name"]).error is None
+
+
 def test_the_classifier_says_what_it_cannot_know(vectors, predict, cli):
     wanted = predict(*GIVEN)["balanced"]
     words = ("classify", "--classifier", "out/classifiers/balanced", "--output", "new.parquet")

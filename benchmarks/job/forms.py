@@ -33,6 +33,7 @@ FORMS = {
     ".zip": "images.zip",
     ".tar.gz": "images.tar.gz",
 }
+METHODS = ["zero_shot", "dat", "dfr", "class_weighted", "balanced"]
 Files = dict[str, bytes]  # split/class/name -> the image
 
 
@@ -98,10 +99,10 @@ def cpu_seconds(images: Iterator[bytes], start: float, decodes: bool = False) ->
 
 
 def predictions(root: Path, output: Path) -> pd.DataFrame:
-    options = {"methods": ["zero_shot", "balanced"], "trainer": {"precision": "32-true"}}
+    options = {"methods": METHODS, "trainer": {"precision": "32-true"}}
     lightning_clip.predict(data={"root": root}, output_dir=output, **options)
     table = pd.read_parquet(output / "predictions.parquet")
-    return table.set_index(table["key"].str.rpartition("/")[2])[options["methods"]].sort_index()
+    return table.set_index(table["key"].str.rpartition("/")[2])[METHODS].sort_index()
 
 
 def damage(root: Path, cache_dir: Path) -> str:
@@ -119,10 +120,7 @@ def real(root: Path, count: int, folder: Path) -> None:
     dataset = list_dataset(Config(data={"root": str(root)}))
     rows = dataset.table.sample(count, random_state=0)[["split", "label", "_path"]]
     files = {
-        # Folds are dealt by the order of the keys, which must be the same without the folders.
-        f"{split}/{dataset.task.classes[label]}/{split}-{label}-{Path(path).name}": Path(
-            path
-        ).read_bytes()
+        f"{split}/{dataset.task.classes[label]}/{Path(path).name}": Path(path).read_bytes()
         for split, label, path in rows.to_numpy()
     }
     write_forms(files, folder)
@@ -146,7 +144,7 @@ def real(root: Path, count: int, folder: Path) -> None:
         table.append(row | {"a file cut in half": said})
     kilobytes = sum(map(len, files.values())) / count / 1000
     note = (
-        f"{count:,} JPEGs of {kilobytes:.0f} kB, ViT-B-32, `zero_shot` and `balanced`. Times are "
+        f"{count:,} JPEGs of {kilobytes:.0f} kB, ViT-B-32, and {', '.join(METHODS)}. Times are "
         "CPU milliseconds an image to get at its bytes, the best of three. Decoding it takes a "
         f"further {1000 * decoding / count:.2f}."
     )
@@ -170,6 +168,7 @@ def memory(sizes: list[int], folder: Path) -> None:
                 table[name][f"{size:,} images"] = f"{cost.peak_mb:,.0f}"
     note = (
         "Peak MB of a process that lists, copies and reads every image, from an empty cache. "
+        "Its libraries, torch among them, take most of that. "
         f"The {size:,} images are {sum(map(len, files.values())) / 2**20:,.0f} MB."
     )
     publish("forms-memory", note, list(table.values()))

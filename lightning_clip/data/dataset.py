@@ -11,6 +11,7 @@ OWN_COLUMNS = ("key", "label", "attribute", "split", "unit")
 UNDRAWN = ""  # every row's split, where the data gives none and none is drawn yet
 
 PATIENT, NO_ID = "_patient", "none"
+PLACE = "_place"
 
 Copies = list[list[tuple[str, str]]]
 """For each picture that occurs more than once, the key and split of each copy."""
@@ -31,6 +32,7 @@ class Dataset:
         _vector: the image's row of `data.embeddings`. `_digest` is then that row's hash, or "" if
             it cannot be used, and no other location column is needed.
         _patient: for a DICOM file, what stands for its patient's id, or `NO_ID`; else "".
+        _place: int64; the order in which methods get the rows. See `order.py`.
         _predicted NAME: int64; the class that a prediction column gives, -1 where blank.
         _own_label, _answered, _spare: see `more_labels.py`.
         Any other column is the user's metadata, as text. `subclass` and `subattribute` hold the
@@ -62,6 +64,11 @@ def patients_of(table: pd.DataFrame) -> pd.Series:
     patients = table.get(PATIENT, pd.Series("", table.index, dtype="str"))
     patients = patients.fillna("").replace(NO_ID, "")
     return patients if patients[patients != ""].nunique() > 1 else patients.str[:0]
+
+
+def fitting_order(table: pd.DataFrame) -> np.ndarray:
+    """The rows' positions by `PLACE`. Arrays that a caller gave keep their own order."""
+    return np.argsort(table[PLACE].to_numpy()) if PLACE in table else np.arange(len(table))
 
 
 def further_columns(table: pd.DataFrame) -> list[str]:

@@ -8,14 +8,14 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_clip.config.run import DataConfig
-from lightning_clip.data.dataset import OWN_COLUMNS
+from lightning_clip.data.dataset import OWN_COLUMNS, PLACE
 from lightning_clip.data.pixels import dicom
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS
 from lightning_clip.data.tables import find_column, need_column
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
 
-RESERVED = {*OWN_COLUMNS, "_path", "_row", "_split", "_fault", "_vector", *ADDRESS_COLUMNS}
+RESERVED = {*OWN_COLUMNS, "_path", "_row", "_split", "_fault", "_vector", PLACE, *ADDRESS_COLUMNS}
 FILES_PROBED = 200
 FILE_COLUMNS = (
     *("file", "file_name", "filename", "file_path", "filepath", "image_path", "path"),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
-from lightning_clip.data.dataset import Copies, has_patients
+from lightning_clip.data.dataset import Copies, fitting_order, has_patients
 from lightning_clip.data.more_labels import ANSWERED, flagged
 from lightning_clip.data.predictions import predicted_in
 from lightning_clip.methods.base import UNKNOWN, Method, Pool, Prompts, Queries
@@ -60,6 +60,11 @@ class Encoded:
     def rows(self, splits: Iterable[str]) -> Tensor:
         return torch.from_numpy(np.flatnonzero(self.table["split"].isin(list(splits))))
 
+    def rows_to_fit(self, splits: Iterable[str]) -> Tensor:
+        """`rows`, in an order that does not depend on the form of the data."""
+        order = torch.from_numpy(fitting_order(self.table))
+        return order[torch.isin(order, self.rows(splits))]
+
     def shown_key(self, row: int) -> str:
         """For a page, which is passed on. A DICOM file's name is often made from ids and dates."""
         is_scan = has_patients(self.table.iloc[[row]])
@@ -94,7 +99,7 @@ class Encoded:
         return self.pool_of(method, self.pool_rows(method))
 
     def pool_rows(self, method: Method) -> Tensor:
-        rows = self.rows(method.pool)
+        rows = self.rows_to_fit(method.pool)
         return rows if self.withheld is None else rows[~torch.isin(rows, self.withheld)]
 
     def pool_of(self, method: Method, rows: Tensor) -> Pool:

@@ -11,6 +11,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.data.copies import picture_names
 from lightning_clip.data.dataset import Dataset, copies_in, is_parted
 from lightning_clip.data.load import list_dataset, split_and_packed
+from lightning_clip.data.order import with_places
 from lightning_clip.data.predictions import refuse_blanks
 from lightning_clip.data.splits import join_units
 from lightning_clip.data.understood import about_prompts, tell_understood
@@ -57,7 +58,8 @@ def in_shards(
         _check_pools(dataset.table, methods)
         if not config.data.skip_unreadable:  # else a blank may be of an image that is skipped
             refuse_blanks(dataset.table, config.data.evaluate, dataset.source)
-    return replace(dataset, table=dataset.table.reset_index(drop=True))
+    dataset = replace(dataset, table=dataset.table.reset_index(drop=True))
+    return with_places(dataset, listed, config.data)
 
 
 def _check_prediction_names(config: Config) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from lightning_clip.config.decisions import DecisionsConfig
 from lightning_clip.config.run import Config
 from lightning_clip.config.task import Task
+from lightning_clip.data.dataset import fitting_order
 from lightning_clip.data.more_labels import with_own_labels
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.parts.rows import units_with_copies
@@ -40,6 +41,7 @@ class SetAside:
         options, splits = config.decisions, aside_splits(config)
         if not options.has_point:
             return None
+        table = table.iloc[order := fitting_order(table)]
         units, is_open = table["unit"].to_numpy(), table["split"].isin(splits).to_numpy()
         members, over = _members(table, is_open, task, options)
         random = np.random.default_rng(config.seed)
@@ -52,15 +54,16 @@ class SetAside:
             own, firsts = np.unique(numbers[shuffled], return_index=True)
             count = min(ceil(options.set_aside * len(own)), PLENTY * needed)
             count = max(count, int((~is_pooled[own]).sum()))
-            samples[name] = torch.tensor(np.sort(shuffled[firsts[place[own].argsort()[:count]]]))
+            samples[name] = np.sort(shuffled[firsts[place[own].argsort()[:count]]])
             sizes[name] = len(own)
         if short := {name: sizes[name] for name, rows in samples.items() if len(rows) < needed}:
             noun = "units" if len(is_pooled) < len(table) else "images"
             if not is_pooled.any():  # then all are set aside
                 options = options.model_copy(update={"set_aside": 1})
             raise _too_few(short, noun, options, over, splits)
-        taken = numbers[torch.cat(list(samples.values())).numpy()]
-        return cls(samples, torch.tensor(np.flatnonzero(np.isin(numbers, taken))), over)
+        is_taken = np.isin(numbers, numbers[np.concatenate(list(samples.values()))])
+        placed = {name: torch.tensor(order[rows]) for name, rows in samples.items()}
+        return cls(placed, torch.tensor(np.sort(order[is_taken])), over)
 
 
 def aside_splits(config: Config) -> set[str]:

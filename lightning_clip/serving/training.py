@@ -28,7 +28,7 @@ class TrainingImages:
     """What all methods with these `splits` share. It keeps none of `data` but a sample."""
 
     def __init__(self, data: Encoded, splits: tuple[str, ...]) -> None:
-        rows, units = data.rows(splits), torch.tensor(data.table["unit"].to_numpy())
+        rows, units = data.rows_to_fit(splits), torch.tensor(data.table["unit"].to_numpy())
         self.unfamiliar = Unfamiliar.fit(data.embeddings, units, rows, data.seed)
         self.attributes = _attribute_guides(data, rows) if len(rows) else None
         self.sample = data.embeddings[rows[random_rows(len(rows), MIX_SAMPLE, data.seed)]]

@@ -66,6 +66,32 @@ def test_each_command_gives_what_the_folder_does(form, pets, predict, cli, encod
     assert not encoded
 
 
+@pytest.mark.parametrize("names", ["unique", "repeated"])
+def test_folders_and_the_order_of_rows_change_no_fit(names, pets, varied_pets, predict):
+    def scores(root):
+        options = "--methods", "[dat, dfr, class_weighted, balanced]", "--task.attributes", "[]"
+        found = predict("--data.root", root, *options)
+        return np.sort(found.filter(like=":dog").to_numpy(), 0)
+
+    numbers = pets.groupby(["split", "label"]).cumcount() if names == "repeated" else pets.index
+    pets["name"] = [f"{number}.png" for number in numbers]
+    for row in pets.itertuples():
+        (folder := Path("sorted", row.split, row.label)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(Path("pets", row.file), folder / row.name)
+    expected = scores("sorted")
+    shuffled = pets.sample(frac=1, random_state=0)
+    Path("dataset").mkdir()
+    for split, rows in shuffled.groupby("split"):
+        cells = [
+            {"bytes": Path("pets", r.file).read_bytes(), "path": r.name} for r in rows.itertuples()
+        ]
+        rows[["label"]].assign(image=cells).to_parquet(f"dataset/{split}.parquet", index=False)
+    np.testing.assert_allclose(scores("dataset"), expected, atol=1e-4)
+    files = shuffled["split"] + "/" + shuffled["label"] + "/" + shuffled["name"]
+    shuffled[["label", "split"]].assign(file=files).to_csv("sorted/metadata.csv", index=False)
+    np.testing.assert_allclose(scores("sorted"), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("form", ["parquet", "zip"])
 def test_a_damaged_image_is_named_and_can_be_skipped(form, pets, predict, cli):
     Path("pets/test.3.png").write_bytes(b"no picture")

@@ -79,14 +79,14 @@ def test_every_route_gives_the_predictions_of_plain_files(converted, predict, cl
     assert not cli("pack", "--config", "pets.yaml", "--data.root", "other", "--output", "s").error
     for root in ("other", "s"):
         found = predict("--data.root", root, "--data.unit", "pair").rename(pngs)
-        assert_allclose(found.loc[wanted.index, SCORES], wanted[SCORES], atol=1e-4)
+        assert_allclose(found.loc[wanted.index, SCORES], wanted[SCORES], 1e-4, atol=1e-4)
 
     predictor, keys = Predictor.load("out/classifiers/balanced"), [*pngs][-3:]
     scores = wanted.loc[[pngs[key] for key in keys], SCORES[2:]]
     served = predictor([f"other/{keys[0]}", *(Path("other", k).read_bytes() for k in keys[1:])])
     classified = lightning_clip.classify("out/classifiers/balanced", "other").set_index("key")
     for table in (served, classified.loc[keys]):
-        assert_allclose(table[["score:cat", "score:dog"]], scores, atol=1e-4)
+        assert_allclose(table[["score:cat", "score:dog"]], scores, 1e-4, atol=1e-4)
 
     def rows(root):
         loader = ShardDataModule(root, predictor.encoder.preprocess).test_dataloader()

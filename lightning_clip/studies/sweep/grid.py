@@ -146,7 +146,7 @@ def _passes(
     data: Encoded, method: Method, splits: list[str], folds: int
 ) -> Iterator[tuple[str, Tensor, Pool, Queries]]:
     """A split, some of its rows, a pool that is apart from them, and their queries."""
-    pool_rows = data.rows(method.pool)
+    pool_rows = data.rows_to_fit(method.pool)
     for split in splits:
         rows = data.rows([split])
         fold = _folds(data, rows, folds) if split in method.pool else torch.zeros_like(rows)

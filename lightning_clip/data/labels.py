@@ -48,7 +48,7 @@ STORAGE = re.compile(
     r"|(image|img|photo|picture|mask|label|annotation|thumbnail|thumb|file|output|result|run)s"
     r"([-_ ]?\d+)?|image|img|data|dataset|raw|processed|resized|originals|backup|tmp|temp|output"
     r"|jpegimages|segmentation\w*|ground[-_ ]?truth|unsorted|new folder( \(\d+\))?|untitled folder"
-    r"|\d{4}[-_]\d\d[-_]\d\d",
+    r"|\d{4}[-_]\d\d[-_]\d\d|.*[-_ ]images[-_ ](batch|part)[-_ ]?\d+",
     re.IGNORECASE,
 )
 MANY_IMAGES = 10  # with fewer, a class for each image is no sign of a wrong column

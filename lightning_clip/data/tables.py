@@ -74,10 +74,10 @@ def read_table(path: Path, *key_columns: str) -> pd.DataFrame:
         cause = " ".join(str(error).split()).rstrip(".")
         if unclosed := re.search(r"inside string starting at row (\d+)", cause):
             cause = f"a quote that opens in line {int(unclosed[1]) + 1} is never closed"
-        raise UserError(
-            f"{path} cannot be read: {cause}. Save it as Parquet, or as CSV with the column names "
-            "first and quotes around cells that hold the separator."
-        ) from error
+        fix = "Copy or save it again."
+        if path.suffix.lower() not in (*PARQUET, *JSON_LINES, *WORKBOOKS):
+            fix = "Put the column names first, and quotes around cells that hold the separator."
+        raise UserError(f"{path} cannot be read: {cause}. {fix}") from error
     table = as_text(table.loc[:, table.columns != ""], path)
     return table[(table != "").any(axis=1)]
 
@@ -157,7 +157,7 @@ def read_text(path: Path) -> str:
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
     is_known = encoding.startswith(("utf", *ENCODINGS))
     if "\0" in text or decoded.contains_replacement_characters or not is_known:
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or cp1252. Save it as CSV UTF-8.")
+        raise UserError(f"{path} is not text in UTF-8, UTF-16 or cp1252. Save it as UTF-8.")
     if encoding == "windows-1252":
         log.info(f"{path} is not UTF-8, so it is read as Western European text (cp1252).")
     return text.replace("\r\n", "\n").replace("\r", "\n")

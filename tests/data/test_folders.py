@@ -130,20 +130,44 @@ def test_our_results_and_the_folders_of_tools_are_no_classes(root, touch, load, 
 
 
 @pytest.mark.parametrize(
-    "folders", [("batch1", "batch2"), ("images", "masks"), ("train/images", "test/images")]
+    "folders",
+    [
+        ("batch1", "batch2"),
+        ("images", "masks"),
+        ("train/images", "test/images"),
+        ("HAM10000_images_part_1", "HAM10000_images_part_2"),
+    ],
 )
 def test_folders_that_only_store_images_are_no_classes(folders, root, touch, load):
     touch(root, *(f"{folder}/a.jpg" for folder in folders))
     with pytest.raises(UserError, match="do not look like classes"):
         load(root)
-    assert len(load(root, {"classes": ["batch1", "batch2", "images", "masks"]}).table) == 2
+    assert len(load(root, {"classes": [*{"images", *folders}]}).table) == 2
 
 
-@pytest.mark.parametrize("splits", ["training_set test_set", "seg_train seg_test seg_pred"])
-def test_splits_of_other_names_are_no_classes(splits, root, touch, load):
-    touch(root, *(f"{split}/{name}/a.jpg" for split in splits.split() for name in ("cat", "dog")))
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("seg_train/seg_train", "seg_test"), ("train/train", "test")],
+)
+def test_splits_as_kaggle_names_them(train, test, root, touch, load, named):
+    wanted = {
+        f"{folder}/{name}/a.jpg": (name, None, split)
+        for split, folder in {"train": train, "test": test}.items()
+        for name in ("bus", "train")
+    }
+    touch(root, *wanted, "seg_pred/seg_pred/a.jpg")
+    dataset = load(root)
+    assert named(dataset) == wanted
+    assert [*dataset.left_out.values()] == [["seg_pred/seg_pred/a.jpg"]]
+
+
+def test_such_folders_without_classes_in_common_are_refused_unless_listed(root, touch, load):
+    touch(root, "test_tube/2023/a.jpg", "train_station/2023/a.jpg")
     with pytest.raises(UserError, match="look like splits"):
         load(root)
+    touch(root, "test_tube/2024/a.jpg", "train_station/2024/a.jpg")
+    table = load(root, {"classes": ["test_tube", "train_station"]}).table
+    assert table["label"].tolist() == [0, 0, 1, 1]
 
 
 def test_a_class_may_have_a_splits_word_in_it(root, touch, load):

@@ -157,6 +157,13 @@ def test_sound_is_not_taken_for_images(root, load):
         load(root / "a.parquet")
 
 
+def test_a_saved_split_that_lost_its_only_file_is_named(root, load):
+    DatasetDict({split: pets(*names) for split, names in SPLITS.items()}).save_to_disk(root)
+    (root / "test/data-00000-of-00001.arrow").unlink()
+    with pytest.raises(UserError, match="test lacks data-00000-of-00001"):
+        load(root)
+
+
 def test_parquet_of_other_programs(root, load, contents):
     pd.DataFrame({"jpg": [b"1", b"2"], "label": ["cat", "dog"]}).to_parquet(root / "test.parquet")
     assert contents(load(root).table) == {"test.parquet/0": b"1", "test.parquet/1": b"2"}

@@ -281,7 +281,18 @@ def test_a_sample_submission_gives_no_labels(root, touch, load):
     touch(root, "a.jpg", "b.jpg", "c.jpg")
     (root / "train.csv").write_text("file,label\na.jpg,cat\nb.jpg,dog")
     (root / "sample_submission.csv").write_text("file,label\nc.jpg,cat")
+    assert load(root).left_out == {"not in the table": ["c.jpg"]}
+    (root / "sample_submission.csv").rename(root / "more.csv")
     with pytest.raises(UserError, match="each list some images"):
+        load(root)
+
+
+def test_an_emptied_table_of_one_split_is_named(root, touch, load):
+    for split in ("train", "val", "test"):
+        touch(root, f"{split}/a.jpg", f"{split}/b.jpg")
+        (root / split / "metadata.csv").write_text("file_name,label\na.jpg,cat\nb.jpg,dog")
+    (root / "val/metadata.csv").write_text("")
+    with pytest.raises(UserError, match=r"val.metadata\.csv is empty"):
         load(root)
 
 

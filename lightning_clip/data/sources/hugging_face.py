@@ -1,5 +1,6 @@
 """Hugging Face datasets: Parquet and Arrow files that hold a column of images."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -147,6 +148,10 @@ def read_in_folder(root: Root) -> Listing | None:
     listing = read_named(files_in(root.contents), root)
     if listing is None:
         return None
+    for state in root.folder.glob("*/state.json"):  # where save_to_disk lists a split's files
+        for name in re.findall(r"data-\d+-of-\d+\.arrow", state.read_text("latin-1")):
+            if not state.with_name(name).exists():
+                raise UserError(f"{state.parent} lacks {name}. Copy it there.")
     used = listing.table.rename(columns={"_shard": "_path"})
     return replace(listing, left_out=listing.left_out | unlisted(used, root.contents))
 

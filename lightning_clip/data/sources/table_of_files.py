@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
@@ -42,6 +43,8 @@ from lightning_clip.data.tables import (
 )
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError, some
+
+SUBMISSION = re.compile("sample_?submission", re.IGNORECASE)  # Kaggle's, whose labels are made up
 
 Parts = dict[str, pd.DataFrame]
 """The rows of each table, by the table's path from the root."""
@@ -102,6 +105,7 @@ def read_other_tables(root: Root) -> Listing | None:
         return None
     data, tables = root.data, root.contents.tables
     near = [name for name in tables if name.count("/") < 2 or is_metadata(name)]
+    near = [name for name in near if not SUBMISSION.search(name)]
     near = [name for name in near if mentions_column(root.folder / name, *file_columns(data))]
     labelled = [name for name in near if mentions_column(root.folder / name, data.label_column)]
     parts = _read_parts(root, labelled)
@@ -180,7 +184,9 @@ def _joined(parts: Parts, root: Root) -> Listing:
         raise UserError(
             f"{folder}: {some(rivals)} list the same images. Set data.metadata to one of them."
         )
-    # Beside train.csv may lie a sample_submission.csv, whose labels are made up.
+    for name in contents.tables:
+        if Path(name).name in {Path(n).name for n in parts} and not (folder / name).stat().st_size:
+            raise UserError(f"{folder / name} is empty. Copy it again, or remove it.")
     odd = [name for name in parts if not (split_in_name(name) or is_metadata(name))]
     if odd and len({Path(name).name for name in parts}) > 1:
         raise UserError(

@@ -26,7 +26,7 @@ from lightning_clip.methods.zero_shot import ZeroShot
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.serving.export import check, command, graph
 from lightning_clip.serving.export.density import PlainDat
-from lightning_clip.serving.export.recipe import describe_preprocessing
+from lightning_clip.serving.export.recipe import Recipe, describe_preprocessing, find_recipe
 from lightning_clip.serving.operating_points import Abstention
 from lightning_clip.serving.unfamiliar import Unfamiliar
 
@@ -131,11 +131,18 @@ def export(cli, *words, output="model.onnx"):
 
 
 def test_the_manuals_program_gets_our_answers_and_the_file_names_no_path(
-    cli, predict, varied_pets, tiny_clip, draw
+    cli, predict, varied_pets, tiny_clip, draw, monkeypatch
 ):
-    predict()
+    run, pixels = predict(), Recipe.pixels
+    # The steps are made to go wrong, on one image, and the count must show it.
+    cat, dog = (Path(f"pets/test.{number}.png").read_bytes() for number in (0, 2))
+    assert run.balanced["test.0.png"] != run.balanced["test.2.png"]
+    monkeypatch.setattr(
+        Recipe, "pixels", lambda self, file, srgb: pixels(self, dog if file == cat else file, srgb)
+    )
     result = export(cli, "--images", "pets")
     assert "onnxruntime agrees on 48 of 48 given images." in result.out
+    assert "onnxruntime agrees on 47 of 48 when Pillow resizes them" in result.out
     assert result.err.splitlines() == ["Tracing the model."]
     onnx.checker.check_model("model.onnx", full_check=True)
     written = Path("model.onnx").read_bytes() + Path("model.json").read_bytes()
@@ -228,6 +235,7 @@ def test_a_preprocessing_that_pads_is_not_described_as_one_that_crops(save_clip,
     config = Path((name := save_clip()).removeprefix("local-dir:"), "open_clip_config.json")
     padding = {"preprocess_cfg": {"resize_mode": "longest"}}
     config.write_text(json.dumps(json.loads(config.read_text()) | padding))
-    described = describe_preprocessing(load_backbone(ModelConfig(name=name), None))
+    backbone = load_backbone(ModelConfig(name=name), None)
+    described = describe_preprocessing(backbone, find_recipe(backbone))
     assert "resize" not in described and described["settings"]["resize_mode"] == "longest"
     assert "does more to an image" in caplog.text

@@ -81,7 +81,7 @@ def compare(
 ) -> dict[str, Any]:
     """Raise unless the model decides on each of the `inputs` as we do on its embedding."""
     theirs, ours = run_model(model, inputs, len(embeddings)), _ours(classifier, embeddings)
-    agrees = np.all([theirs[name] == ours[name] for name in _outcomes(ours)], 0)
+    agrees = _agreement(theirs, ours)
     if agrees.mean() < MIN_AGREEMENT:
         raise _unfaithful(f"decides otherwise on {(~agrees).sum():,} of {len(agrees):,} {what}")
     for name in theirs.keys() - _outcomes(ours):
@@ -92,6 +92,18 @@ def compare(
     counts = {"inputs": len(agrees), "agree": int(agrees.sum())}
     counts["different_predictions"] = len(np.unique(ours["prediction"]))
     return counts | ({"unfamiliar": int(ours["unfamiliar"].sum())} if "unfamiliar" in ours else {})
+
+
+def count_agreeing(
+    model: Path, classifier: Classifier, inputs: Iterable[np.ndarray], embeddings: Tensor
+) -> dict[str, Any]:
+    """For `inputs` that are not quite those of the embeddings, so that near ties may differ."""
+    agrees = _agreement(run_model(model, inputs, len(embeddings)), _ours(classifier, embeddings))
+    return {"inputs": len(agrees), "agree": int(agrees.sum())}
+
+
+def _agreement(theirs: Arrays, ours: Arrays) -> np.ndarray:
+    return np.all([theirs[name] == ours[name] for name in _outcomes(ours)], 0)
 
 
 def run_model(model: Path, inputs: Iterable[np.ndarray], count: int) -> Arrays:

@@ -13,6 +13,7 @@ from PIL import Image
 
 from lightning_clip import __version__
 from lightning_clip.config.run import Config
+from lightning_clip.data.shards.index import addresses, read_image
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.methods.auto import in_effect
 from lightning_clip.methods.blip_clip import BlipClip
@@ -22,7 +23,7 @@ from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.serving.classifier import Classifier
 from lightning_clip.serving.classify import encode_images
 from lightning_clip.serving.decisions import as_asked, statements
-from lightning_clip.serving.export.recipe import describe_preprocessing
+from lightning_clip.serving.export.recipe import describe_preprocessing, find_recipe
 from lightning_clip.utils.console import log
 from lightning_clip.utils.digests import digest_content, digest_json
 from lightning_clip.utils.errors import UserError
@@ -47,6 +48,7 @@ CHECKS = {
     "made_up_embeddings": "made-up embeddings on both sides of its decisions",
     "made_up_pictures": "made-up pictures",
     "given_images": "given images",
+    "given_images_by_the_steps": "when Pillow resizes them, as your program would",
 }
 
 Description = dict[str, Any]
@@ -120,7 +122,8 @@ def _write_checked(
     pixels = check.made_up_pixels(shape)
     embeddings = encoder(pixels)
     model = graph.join(graph.trace_tower(encoder, shape, backbone.name), head)
-    description = _describe(classifier, model, describe_preprocessing(backbone))
+    steps = describe_preprocessing(backbone, recipe := find_recipe(backbone))
+    description = _describe(classifier, model, steps)
     model.metadata_props["lightning_clip"] = json.dumps(description)
     _save(model, path)
     del model, head, encoder, backbone  # onnxruntime is about to load the weights again
@@ -129,6 +132,11 @@ def _write_checked(
     if given is not None:
         seen = (np.asarray(given.picture(row)).transpose(2, 0, 1) for row in given.table.index)
         compare("given_images", path, seen, given.embeddings)
+        if recipe:
+            files = map(read_image, addresses(given.table))
+            seen = (recipe.pixels(file, steps["to_srgb"]) for file in files)
+            counts = check.count_agreeing(path, classifier, seen, given.embeddings)
+            checks["given_images_by_the_steps"] = counts
     return description | {"checks": checks}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lightning_clip.data.decoding import AsStored
+from lightning_clip.data.decoding import AsStored, decode
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.utils.console import log
 
@@ -29,6 +29,9 @@ class Recipe:
     resize: tuple[int, int] | int  # a width and height, or the length of the shorter side
     filter: str  # of PIL.Image.Resampling
     rounding: str  # of the crop's offset, where it would be half a pixel
+
+    def pixels(self, file: bytes, to_srgb: bool) -> np.ndarray:
+        return decode(file, self if to_srgb else AsStored(self))
 
     def __call__(self, image: Image.Image) -> np.ndarray:  # RGB -> uint8 [3, H, W]
         size: Any = self.resize
@@ -56,9 +59,9 @@ class Recipe:
         return [resize] if self.resize == (self.width, self.height) else [resize, crop]
 
 
-def describe_preprocessing(backbone: Backbone) -> dict[str, Any]:
+def describe_preprocessing(backbone: Backbone, recipe: Recipe | None) -> dict[str, Any]:
     """The steps in words, and the same as values."""
-    if recipe := _find_recipe(backbone):
+    if recipe:
         values, geometry = asdict(recipe), recipe.steps()
     else:
         log.warning(
@@ -79,7 +82,7 @@ def describe_preprocessing(backbone: Backbone) -> dict[str, Any]:
     return {"steps": steps, "to_srgb": to_srgb} | values
 
 
-def _find_recipe(backbone: Backbone) -> Recipe | None:
+def find_recipe(backbone: Backbone) -> Recipe | None:
     crop = backbone.preprocessing.crop
     _, height, width = crop(Image.new("RGB", (64, 64))).shape
     random = np.random.default_rng(0)

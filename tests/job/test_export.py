@@ -173,6 +173,24 @@ def test_the_manuals_program_gets_our_answers_and_the_file_names_no_path(
     )
 
 
+@pytest.mark.parametrize("has_avx2", [True, False])
+def test_the_manuals_resizing_gives_exactly_our_pixels(tiny_clip, monkeypatch, has_avx2):
+    monkeypatch.setattr("lightning_clip.data.pixels.resizing.has_avx2", lambda: has_avx2)
+    backbone = load_backbone(ModelConfig(name=tiny_clip), None)
+    how = describe_preprocessing(backbone, find_recipe(backbone))
+    page = (ROOT / "docs/shipping.md").read_text("utf-8")
+    (program,) = re.findall(r"```python\n(def resize_exactly.*?)```", page, re.DOTALL)
+    exec(program, namespace := {"np": np, "Image": Image})
+    resize = namespace["resize_exactly"] if how["short_weights"] else Image.Image.resize
+    random = np.random.default_rng(0)
+    for width, height in [(32, 50), (64, 64), *random.integers(9, 300, (30, 2)).tolist()]:
+        image = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
+        size = [32 * side // min(image.size) for side in image.size]
+        left, top = (round((side - 32) / 2) for side in size)
+        found = np.asarray(resize(image, size))[top : top + 32, left : left + 32]
+        assert np.array_equal(found, backbone.preprocessing.crop(image).permute(1, 2, 0))
+
+
 def test_large_weights_lie_beside_the_model_and_only_our_own_files_are_replaced(fit, monkeypatch):
     classifier = replace(fit("zero_shot"), parts=())
     with monkeypatch.context() as patch:

@@ -48,7 +48,7 @@ CHECKS = {
     "made_up_embeddings": "made-up embeddings on both sides of its decisions",
     "made_up_pictures": "made-up pictures",
     "given_images": "given images",
-    "given_images_by_the_steps": "when Pillow resizes them, as your program would",
+    "given_images_by_the_steps": "when Pillow resizes them",
 }
 
 Description = dict[str, Any]

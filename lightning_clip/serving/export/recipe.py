@@ -14,12 +14,18 @@ import numpy as np
 from PIL import Image
 
 from lightning_clip.data.decoding import AsStored, decode
+from lightning_clip.data.pixels import resizing
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.utils.console import log
 
 FILTERS = ("BICUBIC", "BILINEAR", "LANCZOS", "NEAREST")
 TOLERANCE = 2  # levels of 255; torch's filters round otherwise than Pillow's
 ROUNDINGS = {"even": "to the nearest even number", "down": "down"}
+SHORT_WEIGHTS = (
+    "Resize across and then down, and round to 8 bits after each. Pillow's pixels may be a level "
+    "or two from ours, which can turn a near tie. For exactly ours, round the filter's weights to "
+    "multiples of 1 / 2^n, with the largest n for which they all stay below 2^15 / 2^n."
+)
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,11 @@ class Recipe:
 
 def describe_preprocessing(backbone: Backbone, recipe: Recipe | None) -> dict[str, Any]:
     """The steps in words, and the same as values."""
+    crop = backbone.preprocessing.crop
     if recipe:
-        values, geometry = asdict(recipe), recipe.steps()
+        is_short = isinstance(crop, resizing.Crop) and resizing.has_avx2()
+        values, geometry = asdict(recipe) | {"short_weights": is_short}, recipe.steps()
+        geometry[1:1] = [SHORT_WEIGHTS] * is_short
     else:
         log.warning(
             f"{backbone.name} does more to an image than resize it and cut out the middle. The "
@@ -70,7 +79,7 @@ def describe_preprocessing(backbone: Backbone, recipe: Recipe | None) -> dict[st
         )
         values = {"settings": backbone.identity["preprocessing"]}
         geometry = ["Resize, crop or pad it as the model's library does with these settings."]
-    to_srgb = not isinstance(backbone.preprocessing.crop, AsStored)
+    to_srgb = not isinstance(crop, AsStored)
     steps = [
         "Decode the image, turn it upright by its EXIF orientation, and put it on white.",
         "Convert it to 8-bit sRGB."

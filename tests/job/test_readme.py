@@ -6,6 +6,7 @@ from pathlib import Path
 
 def words_of_tables(output):
     """The words on each line. The title, the figures and the closing notes depend on the model."""
+    output = re.sub(r"(points, and \S+ in) .*", r"\1", output)  # and so does this group
     _, *tables, _ = output.split("\n\n")
     return [re.findall(r"[A-Za-z_*]+", line) for table in tables for line in table.splitlines()]
 

@@ -94,14 +94,12 @@ def measured(task: Task, model: str, guided_by: str, count: int) -> list[dict[st
     def of_chosen(precision: str) -> Tensor:
         return encoded(configured(task, model, precision), images, chosen).embeddings
 
-    exact, found = of_chosen("32-true"), {"int8": of_chosen("int8")}
-    if guided_by.isdigit():
-        found["bf16"] = of_chosen("bf16-true")
-    else:
-        found["bf16, open_clip's"] = guide.embeddings[rows]
+    exact = of_chosen("32-true")
+    has_int8 = load_backbone(config.model, config.cache_dir).has_int8
     return [
-        {"model": model, "precision": precision} | changes(config, guide, rows, exact, reduced)
-        for precision, reduced in found.items()
+        {"model": model, "precision": precision}
+        | changes(config, guide, rows, exact, of_chosen(precision))
+        for precision in [*["int8"] * has_int8, "bf16-true"]
     ]
 
 

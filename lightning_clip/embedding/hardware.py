@@ -8,7 +8,7 @@ import torch
 
 from lightning_clip.config.run import Precision, TrainerConfig
 from lightning_clip.models.backbone import Backbone
-from lightning_clip.models.fast import onednn_has_bf16
+from lightning_clip.models.fast import cpu_has_bf16
 from lightning_clip.models.int8 import int8_works, require_int8
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
@@ -113,8 +113,7 @@ def _has_native_bf16(config: TrainerConfig) -> bool:
     match device_type(config):
         case "cuda":
             return torch.cuda.is_bf16_supported(including_emulation=False)
-        case "cpu":  # oneDNN does the products, and may be held to older instructions
-            has_instructions = torch.cpu.get_capabilities().get("avx512_bf16", False)
-            return has_instructions and onednn_has_bf16()
+        case "cpu":
+            return cpu_has_bf16()
         case _:
             return False

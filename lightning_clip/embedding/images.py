@@ -21,12 +21,12 @@ from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.ranks import Ranks
 from lightning_clip.embedding.texts import TextEmbedder
 from lightning_clip.methods.base import UNKNOWN, Prompts
+from lightning_clip.models import int8
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
-from lightning_clip.utils.versions import INT8_VERSION
 
 Read = tuple[pd.DataFrame, Tensor, pd.DataFrame]
 """The readable rows, their embeddings [N, D], and the rows that were skipped."""
@@ -96,7 +96,7 @@ class ImageEmbeddings:
         if not config.trainer.fast_path:
             identity["fast_path"] = False
         elif ranks.precision == "int8":
-            identity["int8"] = INT8_VERSION
+            identity["int8"] = int8.arithmetic()
         elif backbone.float32_layers and ranks.precision != "32-true":
             identity["float32_layers"] = backbone.float32_layers
         self.cache = Cache(config.cache_dir, "embeddings", identity)

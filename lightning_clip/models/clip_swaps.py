@@ -1,5 +1,6 @@
 """The fast path's modules for open_clip's vision transformers and ResNets."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -86,6 +87,7 @@ class Block(nn.Module):
         gain = QUICK_GELU if is_quick else 1.0
         self.class_token_only = class_token_only
         self.heads = attention.num_heads
+        self.attend: Callable[..., Tensor] = scaled_dot_product_attention
         self.ln_1, self.ln_2 = block.ln_1, block.ln_2
         self.qkv = FusedLinear(attention.in_proj_weight, attention.in_proj_bias)
         self.out = FusedLinear(attention.out_proj.weight, attention.out_proj.bias)
@@ -97,6 +99,6 @@ class Block(nn.Module):
         queries, keys, values = qkv.permute(2, 0, 3, 1, 4)  # each [B, heads, L, W / heads]
         if self.class_token_only:
             x, queries = x[:, :1], queries[:, :, :1]
-        mixed = scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
+        mixed = self.attend(queries, keys, values).transpose(1, 2).flatten(2)
         x = self.out(mixed, residual=x)
         return self.down(self.up(self.ln_2(x)), residual=x)

@@ -75,6 +75,11 @@ def onednn_has_bf16() -> bool:
     return bool(is_supported and is_supported())
 
 
+def cpu_has_bf16() -> bool:
+    """oneDNN does the products, and may be held to older instructions than the CPU's."""
+    return torch.cpu.get_capabilities().get("avx512_bf16", False) and onednn_has_bf16()
+
+
 class FusedLinear(nn.Module):
     """activation(x W' + b), or x W' + b + residual.
 

@@ -9,11 +9,9 @@ and no query has to be mapped. The chord metric is the same expression with thet
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import product
 from math import ceil
-from threading import Barrier
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,6 +26,7 @@ from .products import float32_products
 from .rules import FAR_COSINE, KEY_COLUMNS, MAX_LENGTH, MIN_LENGTH
 from .selection import smallest_squares, uses_numpy
 from .shortlist import TILE, Shortlist, format_for
+from .threads import workers_sharing_threads
 
 # Distances held at a time: by a thread that sorts small groups, at most by any thread of a CPU,
 # and by an accelerator.
@@ -94,7 +93,8 @@ def _search_blocks(
         shortlists = _paying_shortlists(queries, bank, k)
         blocks = _blocks(queries.shape[0], bank, threads, shortlisted=bool(shortlists))
         if 1 < threads <= len(blocks) and uses_numpy(queries.device):
-            with _single_threaded_workers(threads) as workers:
+            # A block per core keeps every core busy during the sort, and the block in its cache.
+            with workers_sharing_threads(threads) as workers:
                 list(workers.map(run, blocks))
         else:
             for block in blocks:
@@ -205,26 +205,6 @@ def _blocks(count: int, bank: Bank, threads: int, shortlisted: bool) -> list[tup
             rows = ceil(count / (threads * ceil(count / (threads * rows))))
     step = 1 if shortlisted else size // (max(min(rows, count), 1) * width)
     return list(product(spans(count, rows), spans(groups, step)))
-
-
-@contextmanager
-def _single_threaded_workers(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """A block per core keeps every core busy during the sort, and the block in its cache."""
-    all_started = Barrier(threads)
-
-    def confine(_: int) -> None:
-        torch.get_num_threads()  # a thread's first call adopts the default, so get that done
-        torch.set_num_threads(1)
-        all_started.wait()
-
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            list(pool.map(confine, range(threads)))
-        finally:
-            all_started.abort()
-            # They also set the default, which any thread that started now would keep for good.
-            torch.set_num_threads(threads)
-        yield pool
 
 
 @contextmanager

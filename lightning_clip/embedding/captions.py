@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_clip.config.run import Config, Precision
 from lightning_clip.config.task import Task
+from lightning_clip.embedding import hardware
 from lightning_clip.embedding.encoded import Captions, Encoded
 from lightning_clip.embedding.preambles import candidates, draw_sample, merit
 from lightning_clip.embedding.ranks import Ranks
@@ -80,8 +81,9 @@ class _Captioner:
     def precision(self) -> Precision:
         """bf16 is on request only, since its effect on predictions has not been measured."""
         asked = self.config.trainer.precision
-        is_float32 = asked in ("auto", "int8") or self.config.blip.precision == "32-true"
-        return "32-true" if is_float32 else asked
+        if asked == "auto" or self.config.blip.precision == "32-true":
+            return "32-true"
+        return hardware.of_floats(asked)
 
     def __call__(
         self, rows: Tensor, preambles: Sequence[str], description: str

@@ -27,8 +27,9 @@ from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import plain_float32
 from lightning_clip.utils.versions import INT8_VERSION
+from sphere_knn.threads import workers_sharing_threads
 
-PART_BYTES = 10 * 2**20  # of a layer's output; a batch is cut into parts that stay in the cache
+PART_BYTES = 5 * 2**20  # of a layer's output; a batch is cut into parts that stay in the cache
 MIXED_CHANNELS = 16  # more cost time, and gain nothing
 LARGEST = 127
 BASE = 128  # a second digit is then within 64
@@ -59,11 +60,18 @@ class Int8Tower(InFloat32):
             raise UserError("This int8 model was made on another kind of CPU. Load it anew here.")
         # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise it
         # would return each layer's memory to the system, and page faults take a fifth of the time.
-        torch.empty(3 * PART_BYTES, dtype=torch.uint8)
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         image_bytes = 4 * self.widest * x[0, 0].numel() // self.patch_pixels
-        with torch.autocast("cpu", enabled=False):
-            parts = x.split(max(PART_BYTES // image_bytes, 1))
-            return torch.cat([*map(super().forward, parts)])
+        parts = x.tensor_split(math.ceil(len(x) / max(PART_BYTES // image_bytes, 1)))
+        # Threads that shared each small step would wait for each other, above all on a busy CPU.
+        if (count := min(len(parts), torch.get_num_threads())) == 1:
+            return torch.cat([*map(self._encode, parts)])
+        with workers_sharing_threads(count) as workers:
+            return torch.cat([*workers.map(self._encode, parts)])
+
+    def _encode(self, part: Tensor) -> Tensor:
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            return super().forward(part)
 
 
 def arithmetic() -> dict[str, object]:
@@ -81,9 +89,7 @@ def _attention_in_bf16(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     centred = (keys - _shared(keys)).mul_(keys.shape[3] ** -0.5)
     low[0], low[1], low[2] = queries, centred, values
     mixed = (low[0] @ low[1].mT).softmax(3) @ low[2]
-    return (
-        mixed.transpose(1, 2).to(keys.dtype, memory_format=torch.contiguous_format).transpose(1, 2)
-    )
+    return torch.empty_like(keys).copy_(mixed)  # tokens before heads, as the next layer reads them
 
 
 def _shared(tokens: Tensor) -> Tensor:
@@ -118,9 +124,8 @@ class Int8Linear(nn.Module):
         rows[:, -1:] = _shared(x)
         torch.sub(x, rows[:, -1:], out=rows[:, :-1])
         y, steps = self._product(rows, slice(0, tokens + 1, tokens))
-        own, shared = y[:, :-1], torch.addcmul(self.bias, y[:, -1:], steps[:, -1:])
-        torch.addcmul(shared, own, steps[:, :-1], out=own)
-        return residual + own if residual is not None else finish(own, self.activation, None)
+        shared = torch.addcmul(self.bias, y[:, -1:], steps[:, -1:])
+        return finish(torch.addcmul(shared, y[:, :-1], steps[:, :-1]), self.activation, residual)
 
     def _mix(self, rows: Tensor) -> Tensor:
         return self.mixer(rows.reshape(-1, len(self.mixer.weight))).view(rows.shape)

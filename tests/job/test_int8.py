@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,9 +17,10 @@ from torch.utils.data import DataLoader
 
 import lightning_clip
 from lightning_clip import ClipEncoder, Predictor, UserError
-from lightning_clip.config.run import TrainerConfig
+from lightning_clip.config.run import ModelConfig, TrainerConfig
 from lightning_clip.embedding import hardware
 from lightning_clip.models import int8
+from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.fast import FusedLinear, has_x86_onednn
 from lightning_clip.models.int8 import Int8Linear, int8_works
 
@@ -52,20 +54,20 @@ def cpu_with(monkeypatch):
 
 
 @pytest.fixture
-def faulty_products(monkeypatch):
-    """Weights without the limit on pairs, in products that are cut off at 16 bits."""
+def narrow_sums(monkeypatch):
+    """The products of a CPU without VNNI, whose sums of two are cut off at 16 bits."""
 
-    def saturating(self, x):
-        products = (x.int() + 128)[:, None] * self.integers  # [M, N, K]
-        pairs = products.unflatten(2, (-1, 2)).sum(3).clamp(-(2**15), 2**15 - 1)
-        return [(pairs.sum(2) - 128 * self.integers.sum(1)) * self.steps]
+    def saturating(self, digits):
+        products = digits.int()[..., None, :] * self.integers  # [..., N, K]
+        pairs = products.unflatten(-1, (-1, 2)).sum(-1).clamp(-(2**15), 2**15 - 1)
+        return (pairs.sum(-1) - 128 * self.integers.sum(1)) * self.steps
 
     monkeypatch.setattr(int8.IntegerWeights, "forward", saturating)
-    int8._check_products()  # the limit alone keeps them right
-    monkeypatch.setattr(int8, "_weight_steps", int8._steps)
-    int8_works.cache_clear()
+    for check in (int8_works, int8.sums_in_32_bits):
+        check.cache_clear()
     yield
-    int8_works.cache_clear()
+    for check in (int8_works, int8.sums_in_32_bits):
+        check.cache_clear()
 
 
 def error(found, expected):
@@ -81,11 +83,49 @@ def test_products_equal_integer_arithmetic_at_the_ends_of_the_range(shape):
     rows, inputs, outputs = shape
     weight = torch.randn(outputs, inputs).sign() + 0.1 * torch.randn(outputs, inputs)
     layer = Int8Linear(FusedLinear(weight, None))
-    x = (torch.randn(rows, inputs).sign() * 127).to(torch.int8)
+    x = (torch.randn(rows, inputs).sign() * 127).long()
     x[0] = 127
     for digits in (layer.weights, layer.remainder):
-        expected = (x.long() @ digits.integers.long().T).float() * digits.steps
-        assert_close(digits(x)[0], expected, atol=1e-4, rtol=1e-6)
+        expected = (x @ digits.integers.long().T).float() * digits.steps
+        assert_close(digits((x + 128).to(torch.uint8)), expected, atol=1e-4, rtol=1e-6)
+
+
+def test_a_cpu_with_narrow_sums_gets_weights_that_cannot_overflow(narrow_sums):
+    assert int8_works()
+    assert not int8.arithmetic()["wide_sums"]
+    weight, x = torch.randn(8, 64).sign(), torch.randn(2, 9, 64)
+    assert error(Int8Linear(FusedLinear(weight, None))(x), x @ weight.T) < 0.03
+
+
+def test_attention_in_bf16_withstands_what_the_keys_share():
+    queries, keys, values = torch.randn(3, 2, 4, 30, 16)
+    keys += 100 * torch.randn(2, 4, 1, 16)
+    expected = (queries.double() @ keys.double().mT / 4).softmax(3) @ values.double()
+    assert error(int8._attention_in_bf16(queries, keys, values), expected) < 0.02
+
+
+def test_parts_in_threads_give_the_same_and_leave_the_threads_alone(tiny_clip, images, monkeypatch):
+    encoder = ClipEncoder.from_pretrained(tiny_clip, int8=True)
+    expected = encoder(pixels := pixels_for(encoder, images))
+    monkeypatch.setattr(int8, "PART_BYTES", 1)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        found = encoder(pixels)
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    assert error(found, expected) < 1e-6
+    (found * torch.ones(1, requires_grad=True)).sum().backward()  # a head can learn from them
+
+
+def test_a_tower_from_another_kind_of_cpu_is_refused(tiny_clip, images, monkeypatch):
+    encoder = ClipEncoder(load_backbone(ModelConfig(name=tiny_clip), None), int8=True)
+    is_wide = int8.sums_in_32_bits()
+    monkeypatch.setattr(int8, "sums_in_32_bits", lambda: not is_wide)
+    with pytest.raises(UserError, match="another kind of CPU"):
+        encoder(pixels_for(encoder, images))
 
 
 @pytest.mark.parametrize("activation", [None, silu, gelu])
@@ -177,7 +217,8 @@ def test_a_gpu_never_gets_it(cpu_with, monkeypatch):
         hardware.precision(TrainerConfig(**INT8), backbone)
 
 
-def test_wrong_products_are_noticed(cpu_with, faulty_products, tiny_clip, caplog):
+def test_wrong_products_are_noticed(cpu_with, narrow_sums, monkeypatch, tiny_clip, caplog):
+    monkeypatch.setattr(int8, "_weight_steps", lambda weight, _: int8._steps(weight))
     cpu_with("avx2", "avx512_vnni", "avx512_bf16")
     backbone = SimpleNamespace(tolerates=["int8", "bf16-true"])
     assert hardware.precision(TrainerConfig(accelerator="cpu"), backbone) == "bf16-true"
@@ -197,12 +238,12 @@ def test_where_it_cannot_run_it_is_refused_before_any_packing(pets, save_clip):
 
 
 def test_a_run_has_its_own_cache_and_its_classifier_keeps_the_precision(pets, cpu_with):
+    cpu_with("avx2", "avx512_vnni")  # and no bf16
     exact = lightning_clip.predict("pets.yaml", output_dir="exact").run
     run = lightning_clip.predict("pets.yaml", trainer=INT8).run
     assert 1e-5 < error(run.data.embeddings, exact.data.embeddings) < 0.01
     assert yaml.safe_load(Path("out/config.yaml").read_bytes())["trainer"]["precision"] == "int8"
 
-    cpu_with("avx2", "avx512_vnni")  # and no bf16
     folder, trainer = "out/classifiers/zero_shot", {"accelerator": "cpu"}
     predictor = Predictor.load(folder, trainer=trainer)
     assert predictor.precision == "int8"

@@ -26,7 +26,7 @@ from lightning_clip.data.decoding import decode
 from lightning_clip.embedding import hardware
 from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.models.clip import ClipEncoder
-from lightning_clip.models.int8 import int8_works
+from lightning_clip.models.int8_products import int8_works
 
 BATCHES = {"ViT-B-32": 16, "RN50": 16, "ViT-L-14": 4}
 PHOTO = 4000, 3000  # for the first model only

@@ -9,7 +9,8 @@ import torch
 from lightning_clip.config.run import Precision, TrainerConfig
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.fast import cpu_has_bf16
-from lightning_clip.models.int8 import int8_works, require_int8
+from lightning_clip.models.int8 import require_int8
+from lightning_clip.models.int8_products import int8_works
 from lightning_clip.utils.console import log
 from lightning_clip.utils.errors import UserError
 

@@ -56,7 +56,7 @@ class Backbone(ABC):
     """The fast path of this kind of image tower."""
 
     has_int8: bool = False
-    """Whether `swaps` leaves its work to `FusedLinear` layers, which can run in int8."""
+    """Whether an `Int8Tower` can be made of what `swaps` gives."""
 
     float32_layers: tuple[str, ...] = ()
     """The first layers of the image tower, if `swaps` keeps them in float32 at any precision."""

@@ -1,6 +1,5 @@
 """The fast path's modules for open_clip's vision transformers and ResNets."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -41,11 +40,10 @@ def _to_own_precision(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 def swap_transformer(tower: VisionTransformer) -> None:
     blocks = tower.transformer.resblocks
-    pools_class_token = tower.pool_type == "tok" and tower.attn_pool is None
     tower.conv1 = Patches(tower.conv1)
     for index, block in enumerate(blocks):
         if _is_plain(block):
-            blocks[index] = Block(block, pools_class_token and index == len(blocks) - 1)
+            blocks[index] = Block(block, _pools_class_token(tower) and index == len(blocks) - 1)
 
 
 def swap_timm_transformer(tower: Any) -> None:
@@ -69,6 +67,17 @@ def swaps_for(visual: nn.Module) -> Swaps | None:
     return OWN_TOWERS.get(type(visual))
 
 
+def suits_int8(visual: Any) -> bool:
+    """Whether `swap_transformer` swaps every block, and only the class token counts."""
+    if type(visual) is not VisionTransformer or not _pools_class_token(visual):
+        return False
+    return all(map(_is_plain, visual.transformer.resblocks))
+
+
+def _pools_class_token(tower: VisionTransformer) -> bool:
+    return tower.pool_type == "tok" and tower.attn_pool is None
+
+
 def _is_plain(block: Any) -> bool:
     if type(block) is not ResidualAttentionBlock or not isinstance(block.ls_1, nn.Identity):
         return False
@@ -87,7 +96,6 @@ class Block(nn.Module):
         gain = QUICK_GELU if is_quick else 1.0
         self.class_token_only = class_token_only
         self.heads = attention.num_heads
-        self.attend: Callable[..., Tensor] = scaled_dot_product_attention
         self.ln_1, self.ln_2 = block.ln_1, block.ln_2
         self.qkv = FusedLinear(attention.in_proj_weight, attention.in_proj_bias)
         self.out = FusedLinear(attention.out_proj.weight, attention.out_proj.bias)
@@ -99,6 +107,6 @@ class Block(nn.Module):
         queries, keys, values = qkv.permute(2, 0, 3, 1, 4)  # each [B, heads, L, W / heads]
         if self.class_token_only:
             x, queries = x[:, :1], queries[:, :, :1]
-        mixed = self.attend(queries, keys, values).transpose(1, 2).flatten(2)
+        mixed = scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
         x = self.out(mixed, residual=x)
         return self.down(self.up(self.ln_2(x)), residual=x)

@@ -24,6 +24,7 @@ from lightning_clip.models.backbone import Backbone, Preprocessing, linear_form
 from lightning_clip.models.clip_swaps import (
     OWN_TOWERS,
     RESNET_FLOAT32_LAYERS,
+    suits_int8,
     swap_resnet,
     swaps_for,
 )
@@ -57,7 +58,7 @@ class OpenClipBackbone(Backbone):
             if source.architecture["vision_cfg"] == open_clip.get_model_config(name)["vision_cfg"]:
                 self.tolerates = precisions
         self.swaps = swaps_for(self.model.visual)
-        self.has_int8 = self.swaps not in (None, swap_resnet)
+        self.has_int8 = suits_int8(self.model.visual)
         if self.swaps is swap_resnet:
             self.float32_layers = RESNET_FLOAT32_LAYERS
         settings = merge_preprocess_dict(open_clip.get_model_preprocess_cfg(self.model), source.tag)

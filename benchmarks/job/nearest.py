@@ -2,7 +2,7 @@
 
 Only an image near a decision boundary can change its class. So rough embeddings of all images, the
 guide, pick the nearest test images, and just those are encoded in each precision. A guide is
-either stored, or made in int8.
+either stored, or made in bf16.
 """
 
 import argparse
@@ -82,7 +82,7 @@ def measured(task: Task, model: str, guided_by: str, count: int) -> list[dict[st
     images = in_shards(list_images(config, []), config, [], SPLITS)
     if guided_by.isdigit():
         every = slice(None, None, int(guided_by))
-        guide = encoded(configured(task, model, "int8"), images, every)
+        guide = encoded(configured(task, model, "bf16-true"), images, every)
     else:
         guide = encode(configured(task, model, "32-true", embeddings=guided_by), [], SPLITS)
     assert guide is not None

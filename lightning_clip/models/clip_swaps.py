@@ -71,7 +71,12 @@ def suits_int8(visual: Any) -> bool:
     """Whether `swap_transformer` swaps every block, and only the class token counts."""
     if type(visual) is not VisionTransformer or not _pools_class_token(visual):
         return False
-    return all(map(_is_plain, visual.transformer.resblocks))
+    blocks = visual.transformer.resblocks
+    return all(map(_is_plain, blocks)) and all(
+        isinstance(norm, nn.LayerNorm) and norm.bias is not None
+        for block in blocks
+        for norm in (block.ln_1, block.ln_2)
+    )
 
 
 def _pools_class_token(tower: VisionTransformer) -> bool:

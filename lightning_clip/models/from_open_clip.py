@@ -39,12 +39,22 @@ from lightning_clip.models.weights import (
     seeded_init,
 )
 
-TOLERATED: dict[str, tuple[Precision, ...]] = {  # see benchmarks/job/precision.py
-    "ViT-B-32": ("int8", "bf16-true"),
-    "RN50": ("bf16-true",),
-}
+# What benchmarks/job/precision.py and nearest.py have measured. How well int8 does depends on the
+# sizes of the channels, so it counts only for the weights that were measured, which are OpenAI's.
+TOLERATE_BF16 = ("ViT-B-32", "RN50")
+TOLERATE_INT8 = ("ViT-B-32",)
 TOKENIZER_FILES = ["config.json", "*token*", "*vocab*", "merges.txt", "*.model", "*.spm", "*.codes"]
 CHECK_THE_CONFIG = "Check the model's config, and the version of open_clip that it needs."
+
+
+def _tolerated(config: ModelConfig, tower: dict[str, Any]) -> tuple[Precision, ...]:
+    def is_among(names: tuple[str, ...]) -> bool:
+        return any(open_clip.get_model_config(name)["vision_cfg"] == tower for name in names)
+
+    is_openais = config.pretrained == "openai" and ":" not in config.name
+    if is_openais and is_among(TOLERATE_INT8):
+        return "int8", "bf16-true"
+    return ("bf16-true",) if is_among(TOLERATE_BF16) else ()
 
 
 class OpenClipBackbone(Backbone):
@@ -54,9 +64,7 @@ class OpenClipBackbone(Backbone):
         self.name = config.name
         self.source = source = locate(config, fitted_on)
         self.model = self._load()
-        for name, precisions in TOLERATED.items():
-            if source.architecture["vision_cfg"] == open_clip.get_model_config(name)["vision_cfg"]:
-                self.tolerates = precisions
+        self.tolerates = _tolerated(config, source.architecture["vision_cfg"])
         self.swaps = swaps_for(self.model.visual)
         self.has_int8 = suits_int8(self.model.visual)
         if self.swaps is swap_resnet:

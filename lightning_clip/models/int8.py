@@ -10,6 +10,7 @@ Every scale is fixed, or belongs to one token. So no image affects another's emb
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +62,7 @@ def arithmetic() -> dict[str, object]:
 class Int8Tower(InFloat32):
     """Made from the fast path of a `VisionTransformer`, which it uses up."""
 
-    def __init__(self, tower: nn.Module) -> None:
+    def __init__(self, tower: Any) -> None:
         super().__init__(tower.cpu())
         self.made_for, self.tokens = arithmetic(), len(tower.positional_embedding)
         floats = torch.bfloat16 if cpu_has_bf16() else torch.float32
@@ -109,12 +110,13 @@ class Int8Block(nn.Module):
         width = block.qkv.weight.shape[1]
         gains = torch.ones(3 * width)
         gains[:width] = (width / self.heads) ** -0.5  # attention's scale, put into the queries
-        qkv = FusedLinear(block.qkv.weight * gains[:, None], block.qkv.bias * gains)
+        qkv = FusedLinear(block.qkv.weight * gains[:, None], _bias(block.qkv) * gains)
         # Floats would round differently for a single image, which the patches' rounding magnifies.
         layers = qkv, block.out, block.up, block.down
         self.qkv, self.out, self.up, self.down = map(TwoDigitLinear, layers)
         if self.is_last:  # of the patches, only keys and values are still needed
-            self.read_qkv = Reader(block.ln_1, FusedLinear(qkv.weight[width:], qkv.bias[width:]))
+            keys_and_values = FusedLinear(qkv.weight[width:], _bias(qkv)[width:])
+            self.read_qkv = Reader(block.ln_1, keys_and_values)
             return
         self.read_qkv, self.read_up = Reader(block.ln_1, qkv), Reader(block.ln_2, block.up)
         self.write_out, self.write_down = Writer(block.out, floats), Writer(block.down, floats)
@@ -157,7 +159,7 @@ class Reader(nn.Module):
         self.register_buffer("gains", torch.full_like(norm.weight, 1 / step))
         self.register_buffer("shifts", torch.full_like(norm.weight, WHOLE + ZERO))
         weight = rotated(layer.weight * (norm.weight * step))
-        bias = layer.weight @ norm.bias + layer.bias
+        bias = layer.weight @ norm.bias + _bias(layer)
         self.product = IntegerLinear(weight, bias, layer.activation)
 
     def forward(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
@@ -181,7 +183,7 @@ class Writer(nn.Module):
         self.mix = FusedLinear(mixer.to(floats), None)
         self.mix.may_pack = True
         self.product = IntegerLinear(weight.view(layer.weight.shape))
-        self.register_buffer("bias", rotated(layer.bias))
+        self.register_buffer("bias", rotated(_bias(layer)))
 
     def forward(self, x: Tensor, tokens: Tensor) -> None:
         x = self.mix(x.reshape(-1, self.size)).view(*tokens.shape[:2], -1).float()
@@ -196,9 +198,13 @@ def rotated(rows: Tensor) -> Tensor:
     It keeps a row's length and its mean, so a layer norm may come before it or after.
     """
     width = rows.shape[-1]
-    turns = torch.arange(width // 2 + 1).square() % width / width
+    turns = torch.arange(width // 2 + 1).square().remainder(width).float() / width
     chirp = torch.polar(torch.ones_like(turns), 2 * math.pi * turns)
     return torch.fft.irfft(torch.fft.rfft(rows).mul_(chirp), width)
+
+
+def _bias(layer: FusedLinear) -> Tensor:
+    return torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias
 
 
 def _hadamard(size: int) -> Tensor:

@@ -19,10 +19,11 @@ import lightning_clip
 from lightning_clip import ClipEncoder, Predictor, UserError
 from lightning_clip.config.run import ModelConfig, TrainerConfig
 from lightning_clip.embedding import hardware
-from lightning_clip.models import int8
+from lightning_clip.models import int8, int8_products
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.fast import FusedLinear, has_x86_onednn
-from lightning_clip.models.int8 import Int8Linear, int8_works
+from lightning_clip.models.from_open_clip import _tolerated
+from lightning_clip.models.int8_products import IntegerLinear, TwoDigitLinear, int8_works
 
 pytestmark = pytest.mark.skipif(not has_x86_onednn(), reason="int8 is for x86 CPUs")
 
@@ -62,7 +63,7 @@ def narrow_sums(monkeypatch):
         pairs = products.unflatten(-1, (-1, 2)).sum(-1).clamp(-(2**15), 2**15 - 1)
         return (pairs.sum(-1) - 128 * self.integers.sum(1)) * self.steps
 
-    monkeypatch.setattr(int8.IntegerWeights, "forward", saturating)
+    monkeypatch.setattr(IntegerLinear, "forward", saturating)
     for check in (int8_works, int8.sums_in_32_bits):
         check.cache_clear()
     yield
@@ -81,33 +82,63 @@ def pixels_for(encoder, images):
 @pytest.mark.parametrize("shape", [(1, 2, 1), (3, 147, 5), (50, 768, 70), (257, 3072, 16)])
 def test_products_equal_integer_arithmetic_at_the_ends_of_the_range(shape):
     rows, inputs, outputs = shape
-    weight = torch.randn(outputs, inputs).sign() + 0.1 * torch.randn(outputs, inputs)
-    layer = Int8Linear(FusedLinear(weight, None))
-    x = (torch.randn(rows, inputs).sign() * 127).long()
-    x[0] = 127
-    for digits in (layer.weights, layer.remainder):
-        expected = (x @ digits.integers.long().T).float() * digits.steps
-        assert_close(digits((x + 128).to(torch.uint8)), expected, atol=1e-4, rtol=1e-6)
+    layer = IntegerLinear(torch.randn(outputs, inputs).sign() + 0.1 * torch.randn(outputs, inputs))
+    x = torch.randint(2, (rows, inputs)) * 255
+    x[0] = 255
+    expected = ((x - 128) @ layer.integers.long().T).float() * layer.steps
+    assert_close(layer(x.to(torch.uint8)), expected, atol=1e-4, rtol=1e-6)
 
 
 def test_a_cpu_with_narrow_sums_gets_weights_that_cannot_overflow(narrow_sums):
     assert int8_works()
     assert not int8.arithmetic()["wide_sums"]
     weight, x = torch.randn(8, 64).sign(), torch.randn(2, 9, 64)
-    assert error(Int8Linear(FusedLinear(weight, None))(x), x @ weight.T) < 0.03
+    assert error(TwoDigitLinear(FusedLinear(weight, None))(x), x @ weight.T) < 1e-3
 
 
-def test_attention_in_bf16_withstands_what_the_keys_share():
-    queries, keys, values = torch.randn(3, 2, 4, 30, 16)
-    keys += 100 * torch.randn(2, 4, 1, 16)
-    expected = (queries.double() @ keys.double().mT / 4).softmax(3) @ values.double()
-    assert error(int8._attention_in_bf16(queries, keys, values), expected) < 0.02
+@pytest.mark.parametrize("width", [7, 24, 768, 1024])
+def test_the_rotation_keeps_lengths_and_means_and_spreads_every_channel(width):
+    matrix = int8.rotated(torch.eye(width))
+    assert_close(matrix @ matrix.T, torch.eye(width), atol=1e-5, rtol=0)
+    assert_close(matrix.sum(1), torch.ones(width), atol=1e-4, rtol=0)
+    assert matrix.abs().max() < 2.1 / width**0.5
+
+
+@pytest.mark.parametrize("activation", [None, silu, gelu])
+def test_layers_withstand_a_large_channel(activation):
+    weight, bias, x = torch.randn(96, 256), torch.randn(96), torch.randn(3, 20, 256)
+    x[:, :, 7] *= 30
+    weight[:, 7] /= 30  # so the error of the others counts
+    norm = torch.nn.LayerNorm(256).requires_grad_(False)
+    norm.weight.uniform_(0.5, 1.5), norm.bias.normal_(std=0.1)
+    layer = FusedLinear(weight, bias, activation and activation.__name__)
+    finish = activation or torch.clone
+    found = int8.Reader(norm, layer)(int8.rotated(x), torch.float32)
+    expected = finish(linear(norm(x), weight, bias))
+    assert 1e-3 < error(found, expected) < 0.06
+    found = TwoDigitLinear(layer)(before := x.clone())
+    assert error(found, finish(linear(x, weight, bias))) < 3e-3
+    assert torch.equal(before, x)
+    for floats in (torch.float32, torch.bfloat16):
+        tokens = torch.randn(3, 20, 96)
+        expected = int8.rotated(tokens + linear(x, weight, bias))
+        int8.Writer(layer, floats)(x.to(floats), found := int8.rotated(tokens))
+        assert 1e-3 < error(found, expected) < 0.06
+
+
+def test_rows_of_zeros_give_no_nan():
+    layer = FusedLinear(torch.randn(4, 32).index_fill(0, torch.tensor(0), 0), torch.zeros(4))
+    x, tokens = torch.zeros(1, 3, 32), torch.zeros(1, 3, 4)
+    int8.Writer(layer, torch.float32)(x, tokens)
+    assert not tokens.any()
+    assert not TwoDigitLinear(layer)(x).any()
 
 
 def test_parts_in_threads_give_the_same_and_leave_the_threads_alone(tiny_clip, images, monkeypatch):
     encoder = ClipEncoder.from_pretrained(tiny_clip, int8=True)
     expected = encoder(pixels := pixels_for(encoder, images))
-    monkeypatch.setattr(int8, "PART_BYTES", 1)
+    monkeypatch.setattr(int8, "FEWEST_TOKENS", 1)
+    monkeypatch.setattr(int8, "MOST_TOKENS", 1)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
@@ -128,31 +159,13 @@ def test_a_tower_from_another_kind_of_cpu_is_refused(tiny_clip, images, monkeypa
         encoder(pixels_for(encoder, images))
 
 
-@pytest.mark.parametrize("activation", [None, silu, gelu])
-def test_a_layer_withstands_large_channels_and_what_tokens_share(activation):
-    weight, bias, x = torch.randn(96, 256), torch.randn(96), torch.randn(3, 20, 256)
-    x[:, :, 7] *= 40
-    weight[:, 7] /= 40  # so the error of the others counts
-    x += 5 * torch.randn(3, 1, 256)
-    expected = linear(x, weight, bias)
-    layer = Int8Linear(FusedLinear(weight, bias, activation and activation.__name__))
-    residual = None if activation else torch.randn_like(expected)
-    found = layer(before := x.clone(), residual)
-    expected = activation(expected) if activation else expected + residual
-    assert 1e-3 < error(found, expected) < 0.02
-    assert error(found[:, 0], expected[:, 0]) < 1e-3
-    assert torch.equal(before, x)
-
-
-def test_tokens_that_are_all_alike_and_rows_of_zeros_give_no_nan():
-    weight = torch.randn(4, 32).index_fill(0, torch.tensor(0), 0)
-    x = torch.stack([torch.zeros(3, 32), torch.ones(3, 32)])
-    assert_close(Int8Linear(FusedLinear(weight, None))(x), x @ weight.T, atol=5e-3, rtol=0)
-
-
 @torch.no_grad()
-@pytest.mark.parametrize("vision", [None, ODD, TIMM], ids=["vit", "odd", "timm"])
-def test_it_is_near_open_clip_and_the_same_in_any_batch(save_clip, images, vision, caplog):
+@pytest.mark.parametrize("has_bf16", [False, True])
+@pytest.mark.parametrize("vision", [None, ODD], ids=["vit", "odd"])
+def test_it_is_near_open_clip_and_the_same_in_any_batch(
+    save_clip, images, vision, has_bf16, monkeypatch, caplog
+):
+    monkeypatch.setattr(int8, "cpu_has_bf16", lambda: has_bf16)
     name = save_clip(**({"vision_cfg": vision} if vision else {}))
     model, _, transform = open_clip.create_model_and_transforms(name)
     expected = normalize(model.eval().visual(torch.stack([*map(transform, images)])))
@@ -208,6 +221,21 @@ def test_the_default_follows_the_cpu_and_the_measurements(
         )
 
 
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ({}, True),
+        ({"name": "ViT-B-32-quickgelu"}, True),
+        ({"pretrained": "laion2b_s34b_b79k"}, False),
+        ({"pretrained": "mine.pt", "trained_like": "openai"}, False),
+        ({"name": "hf-hub:someone/ViT-B-32"}, False),
+    ],
+)
+def test_only_the_measured_weights_get_it_unasked(model, expected):
+    tower = open_clip.get_model_config("ViT-B-32")["vision_cfg"]
+    assert _tolerated(ModelConfig(**model), tower) == ("int8", "bf16-true")[not expected :]
+
+
 def test_a_gpu_never_gets_it(cpu_with, monkeypatch):
     cpu_with("avx2", "avx512_vnni")
     monkeypatch.setattr(hardware, "_usable_gpu", lambda: "mps")
@@ -218,7 +246,7 @@ def test_a_gpu_never_gets_it(cpu_with, monkeypatch):
 
 
 def test_wrong_products_are_noticed(cpu_with, narrow_sums, monkeypatch, tiny_clip, caplog):
-    monkeypatch.setattr(int8, "_weight_steps", lambda weight, _: int8._steps(weight))
+    monkeypatch.setattr(int8_products, "_steps_of_pairs", int8_products.steps_of)
     cpu_with("avx2", "avx512_vnni", "avx512_bf16")
     backbone = SimpleNamespace(tolerates=["int8", "bf16-true"])
     assert hardware.precision(TrainerConfig(accelerator="cpu"), backbone) == "bf16-true"
@@ -227,10 +255,11 @@ def test_wrong_products_are_noticed(cpu_with, narrow_sums, monkeypatch, tiny_cli
         ClipEncoder.from_pretrained(tiny_clip, int8=True)
 
 
-def test_where_it_cannot_run_it_is_refused_before_any_packing(pets, save_clip):
+@pytest.mark.parametrize("vision", [RESNET, TIMM, ODD | {"pool_type": "avg"}])
+def test_where_it_cannot_run_it_is_refused_before_any_packing(pets, save_clip, vision):
     with pytest.raises(UserError, match="vision transformers"):
         lightning_clip.predict(
-            "pets.yaml", model={"name": save_clip(vision_cfg=RESNET)}, trainer=INT8
+            "pets.yaml", model={"name": save_clip(vision_cfg=vision)}, trainer=INT8
         )
     with pytest.raises(UserError, match="fast path"):
         lightning_clip.predict("pets.yaml", trainer=INT8 | {"fast_path": False})

@@ -66,7 +66,7 @@ def contenders(predictor: Predictor, files: list[bytes]) -> dict[str, Contender]
         features = towers[dtype](transform(Image.open(io.BytesIO(file)))[None].to(device, dtype))
         return head.predict_proba(torch.nn.functional.normalize(features.float()).cpu().numpy())
 
-    ours = torch.tensor(predictor(files).iloc[:, 1:].to_numpy()).softmax(1).numpy()
+    ours = torch.tensor(predictor(files).filter(like="score:").to_numpy()).softmax(1).numpy()
     for kind in towers:
         theirs = np.concatenate([stock(kind, file) for file in files])
         assert (ours.argmax(1) == theirs.argmax(1)).all(), kind
@@ -74,10 +74,11 @@ def contenders(predictor: Predictor, files: list[bytes]) -> dict[str, Contender]
 
     pictures = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
     pixels = [transform(picture)[None].to(device, dtype) for picture in pictures]
+    own_dtype = next(encoder.tower.parameters()).dtype
     found: dict[str, Contender] = {
         OURS: (predictor, files),
         "Predictor, from a decoded image": (predictor, pictures),
-        TOWER: (lambda x: encoder.tower(x).cpu(), pixels),
+        TOWER: (lambda x: encoder.tower(x).cpu(), [x.to(own_dtype) for x in pixels]),
         f"open_clip's tower alone, {_name(dtype)}": (lambda x: towers[dtype](x).cpu(), pixels),
     }
     for kind in towers:

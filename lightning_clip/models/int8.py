@@ -2,32 +2,28 @@
 
 A few channels are far larger than the rest, and plain rounding would leave those few bits. So the
 tokens are rotated, which spreads each channel over all, and the weights are rotated alike, so the
-products stay the same (QuaRot, Ashkboos et al. 2024). Only the patches are rounded. The class
-token, which becomes the embedding, goes through the blocks with twice the bits, and meets them
-in attention.
+products stay the same (QuaRot, Ashkboos et al. 2024). The embedding is most sensitive to the
+pixels and to the class token, so these get twice the bits.
 
 Every scale is fixed, or belongs to one token. So no image affects another's embedding.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, scaled_dot_product_attention
+from torch.nn.functional import layer_norm, pad, scaled_dot_product_attention
 
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.base import InFloat32
 from lightning_clip.models.clip_swaps import Block
-from lightning_clip.models.fast import FusedLinear, cpu_has_bf16
+from lightning_clip.models.fast import FusedLinear, cpu_has_bf16, finish
 from lightning_clip.models.int8_products import (
     LARGEST,
-    WHOLE,
-    ZERO,
-    IntegerLinear,
-    TwoDigitLinear,
+    Product,
     int8_works,
-    lowest_bytes,
     steps_of,
     sums_in_32_bits,
 )
@@ -65,12 +61,9 @@ class Int8Tower(InFloat32):
     def __init__(self, tower: Any) -> None:
         super().__init__(tower.cpu())
         self.made_for, self.tokens = arithmetic(), len(tower.positional_embedding)
-        floats = torch.bfloat16 if cpu_has_bf16() else torch.float32
         with plain_float32(), torch.no_grad():
-            tower.conv1.linear = TwoDigitLinear(tower.conv1.linear)
-            tower.transformer = Int8Blocks(
-                Int8Block(block, floats) for block in tower.transformer.resblocks
-            )
+            tower.conv1.linear = Int8Patches(tower.conv1.linear)
+            tower.transformer = Int8Blocks(tower.transformer.resblocks)
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
@@ -94,112 +87,109 @@ class Int8Tower(InFloat32):
             return super().forward(part)
 
 
-class Int8Blocks(nn.ModuleList):
-    def forward(self, x: Tensor) -> Tensor:  # [B, 1 + P, W] -> the class token [B, 1, W]
-        first, patches = x[:, :1], rotated(x[:, 1:])
-        for block in self:
-            first = block(first, patches)
-        return first
+class Int8Patches(nn.Module):
+    """The layer that reads the pixels [B, P, K], with two digits for all of them."""
 
-
-class Int8Block(nn.Module):
-    def __init__(self, block: Block, floats: torch.dtype) -> None:
+    def __init__(self, layer: FusedLinear) -> None:
         super().__init__()
-        self.heads, self.floats, self.is_last = block.heads, floats, block.class_token_only
-        self.ln_1, self.ln_2 = block.ln_1, block.ln_2
+        self.product, self.bias = Product(layer.weight), _bias(layer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        (images, patches, inputs), steps = x.shape, steps_of(x)
+        rows = x.new_empty(images, 2 * patches, inputs)
+        torch.div(x, steps, out=rows[:, patches:])
+        return torch.addcmul(self.bias, self.product(rows, patches)[:, patches:], steps)
+
+
+class Int8Blocks(nn.Module):
+    def __init__(self, blocks: Iterable[Block]) -> None:
+        super().__init__()
+        self.blocks = [*map(Int8Block, blocks)]
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, L, W] -> the class token [B, 1, W]
+        tokens = pad(rotated(x), (0, 0, 1, 0))  # a spare row, for the class token's second digit
+        for block in self.blocks:
+            tokens = block(tokens)
+        return rotated(tokens[:, 1:], back=True)
+
+
+class Int8Block:
+    """A `Block` on rotated tokens [B, 1 + L, W], which it changes in place."""
+
+    def __init__(self, block: Block) -> None:
+        self.heads, self.class_token_only = block.heads, block.class_token_only
+        self.floats = torch.bfloat16 if cpu_has_bf16() else torch.float32  # of attention
         width = block.qkv.weight.shape[1]
         gains = torch.ones(3 * width)
         gains[:width] = (width / self.heads) ** -0.5  # attention's scale, put into the queries
         qkv = FusedLinear(block.qkv.weight * gains[:, None], _bias(block.qkv) * gains)
-        # Floats would round differently for a single image, which the patches' rounding magnifies.
-        layers = qkv, block.out, block.up, block.down
-        self.qkv, self.out, self.up, self.down = map(TwoDigitLinear, layers)
-        if self.is_last:  # of the patches, only keys and values are still needed
-            keys_and_values = FusedLinear(qkv.weight[width:], _bias(qkv)[width:])
-            self.read_qkv = Reader(block.ln_1, keys_and_values)
-            return
-        self.read_qkv, self.read_up = Reader(block.ln_1, qkv), Reader(block.ln_2, block.up)
-        self.write_out, self.write_down = Writer(block.out, floats), Writer(block.down, floats)
+        self.qkv, self.up = Reader(block.ln_1, qkv), Reader(block.ln_2, block.up)
+        self.out, self.down = Writer(block.out), Writer(block.down)
 
-    def forward(self, first: Tensor, patches: Tensor) -> Tensor:
-        """The next class token [B, 1, W]. The rotated `patches` [B, P, W] change in place."""
-        mixed = self._attend(self.qkv(self.ln_1(first)), self.read_qkv(patches, self.floats))
-        if not self.is_last:
-            self.write_out(mixed[:, 1:], patches)
-            self.write_down(self.read_up(patches, self.floats), patches)
-        first = first + self.out(mixed[:, :1].flatten(2).float())
-        return first + self.down(self.up(self.ln_2(first)))
+    def __call__(self, tokens: Tensor) -> Tensor:
+        mixed = self._attend(self.qkv(tokens, self.floats)[:, 1:])
+        tokens = tokens[:, : mixed.shape[1]]
+        self.out(mixed, tokens)
+        self.down(self.up(tokens), tokens)
+        return tokens
 
-    def _attend(self, of_first: Tensor, of_patches: Tensor) -> Tensor:
-        """From queries, keys and values, to [B, 1 + P, heads, W / heads]."""
-        (images, patches, _), size = of_patches.shape, of_first.shape[2] // (3 * self.heads)
-        qkv = of_patches.new_empty(3, images, self.heads, 1 + patches, size)
-        by_token = qkv.permute(1, 3, 0, 2, 4)
-        by_token[:, :1] = of_first.view(images, 1, 3, self.heads, size)
-        by_token[:, 1:, int(self.is_last) :] = of_patches.view(
-            images, patches, -1, self.heads, size
-        )
-        queries, keys, values = qkv
-        if self.is_last:
+    def _attend(self, qkv: Tensor) -> Tensor:
+        """[B, L, 3 W] to float32 [B, 1 + L, heads, W / heads], or to the first two rows of that."""
+        queries, keys, values = qkv.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.class_token_only:
             queries = queries[:, :, :1]
         if self.floats == torch.bfloat16:  # then two products are quicker than torch's fused one
-            return ((queries @ keys.mT).softmax(3) @ values).transpose(1, 2)
-        return scaled_dot_product_attention(queries, keys, values, scale=1.0).transpose(1, 2)
+            mixed = (queries.contiguous() @ keys.contiguous().mT).softmax(3) @ values.contiguous()
+        else:
+            mixed = scaled_dot_product_attention(queries, keys, values, scale=1.0)
+        images, heads, tokens, size = mixed.shape
+        rows = torch.zeros(images, 1 + tokens, heads, size, dtype=torch.float32, device="cpu")
+        rows[:, 1:] = mixed.transpose(1, 2)
+        return rows
 
 
-class Reader(nn.Module):
+class Reader:
     """A layer norm and the layer after it, on rotated tokens. One scale suits all of them."""
 
-    gains: Tensor  # [W]
-    shifts: Tensor  # [W]
-
     def __init__(self, norm: nn.LayerNorm, layer: FusedLinear) -> None:
-        super().__init__()
-        step, self.epsilon = DEVIATIONS / LARGEST, norm.eps
-        self.register_buffer("gains", torch.full_like(norm.weight, 1 / step))
-        self.register_buffer("shifts", torch.full_like(norm.weight, WHOLE + ZERO))
+        step = DEVIATIONS / LARGEST
+        self.gains, self.epsilon = torch.full_like(norm.weight, 1 / step), norm.eps
         weight = rotated(layer.weight * (norm.weight * step))
-        bias = layer.weight @ norm.bias + _bias(layer)
-        self.product = IntegerLinear(weight, bias, layer.activation)
+        self.product = Product(weight, layer.weight @ norm.bias + _bias(layer))
+        self.activation = layer.activation
 
-    def forward(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-        x = layer_norm(tokens, self.gains.shape, self.gains, self.shifts, self.epsilon)
-        return self.product(lowest_bytes(x.clamp_(WHOLE, WHOLE + 255)), dtype)
+    def __call__(self, tokens: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        x = layer_norm(tokens, self.gains.shape, self.gains, None, self.epsilon)
+        return finish(self.product(x, dtype=dtype, clamps=True), self.activation, None)
 
 
-class Writer(nn.Module):
+class Writer:
     """A layer that adds to the rotated tokens. Nothing bounds its input, so each token is scaled.
 
     A whole rotation of that input would take too long, so neighbouring channels are mixed.
     """
 
-    bias: Tensor  # [W]
-
-    def __init__(self, layer: FusedLinear, floats: torch.dtype) -> None:
-        super().__init__()
+    def __init__(self, layer: FusedLinear) -> None:
         self.size = size = math.gcd(layer.weight.shape[1], MIXED_CHANNELS)
-        mixer = _hadamard(size)
-        weight = rotated(layer.weight.T).T.reshape(-1, size) @ (mixer.T / size)
-        self.mix = FusedLinear(mixer.to(floats), None)
+        self.mix = FusedLinear(_hadamard(size) / size**0.5, None)
         self.mix.may_pack = True
-        self.product = IntegerLinear(weight.view(layer.weight.shape))
-        self.register_buffer("bias", rotated(_bias(layer)))
+        weight = self.mix(rotated(layer.weight.T).T.reshape(-1, size))
+        self.product, self.bias = Product(weight.view(layer.weight.shape)), rotated(_bias(layer))
 
-    def forward(self, x: Tensor, tokens: Tensor) -> None:
-        x = self.mix(x.reshape(-1, self.size)).view(*tokens.shape[:2], -1).float()
+    def __call__(self, x: Tensor, tokens: Tensor) -> None:
+        x = self.mix(x.view(-1, self.size)).view(*tokens.shape[:2], -1)
         steps = steps_of(x)
-        digits = lowest_bytes(x.mul_(steps.reciprocal()).add_(WHOLE + ZERO))
-        tokens.addcmul_(self.product(digits), steps).add_(self.bias)
+        tokens.addcmul_(self.product(x.mul_(steps.reciprocal())), steps).add_(self.bias)
 
 
-def rotated(rows: Tensor) -> Tensor:
+def rotated(rows: Tensor, back: bool = False) -> Tensor:
     """[..., W], convolved with a chirp: that spreads each channel evenly over all.
 
     It keeps a row's length and its mean, so a layer norm may come before it or after.
     """
     width = rows.shape[-1]
     turns = torch.arange(width // 2 + 1).square().remainder(width).float() / width
-    chirp = torch.polar(torch.ones_like(turns), 2 * math.pi * turns)
+    chirp = torch.polar(torch.ones_like(turns), (-2 if back else 2) * math.pi * turns)
     return torch.fft.irfft(torch.fft.rfft(rows).mul_(chirp), width)
 
 

@@ -4,15 +4,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_clip.models.fast import (
-    ONEDNN_ACTIVATIONS,
-    Activation,
-    FusedLinear,
-    finish,
-    has_x86_onednn,
-)
+from lightning_clip.models.fast import has_x86_onednn
 from lightning_clip.utils.console import log
 from lightning_clip.utils.guest import plain_float32
 
@@ -22,75 +16,72 @@ BASE = 2 * LARGEST  # of a second digit
 WHOLE = 2**23  # from here on float32 has no fractions, so adding this rounds a number
 
 
-class IntegerLinear(nn.Module):
-    """activation((x - ZERO) W' + b) for bytes x [..., K], with each row of W rounded to int8."""
-
-    integers: Tensor  # [N, K], int8
-    steps: Tensor  # [N]; what 1 stands for in each row
-    zeros: Tensor  # [N]
-    bias: Tensor | None
+class Integers:
+    """(x - ZERO) W' + b for bytes x [..., K], with each row of W rounded to int8."""
 
     def __init__(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        activation: Activation | None = None,
-        wide_sums: bool | None = None,
+        self, weight: Tensor, bias: Tensor | None = None, wide_sums: bool | None = None
     ) -> None:
-        super().__init__()
         steps = steps_of(weight)
         if not (sums_in_32_bits() if wide_sums is None else wide_sums):
             steps = torch.maximum(steps, _steps_of_pairs(weight))
-        self.register_buffer("integers", (weight / steps).round_().to(torch.int8))
-        self.register_buffer("steps", steps.flatten())
-        self.register_buffer("zeros", torch.zeros(len(steps), dtype=torch.long))
-        self.register_buffer("bias", bias)
-        self.activation = activation
-        self._packed: Tensor | None = None
+        self.integers = (weight / steps).round_().to(torch.int8)  # [N, K]
+        self.steps = steps.flatten()  # [N]; what 1 stands for in each row
+        self.bias = bias
+        self._pack()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_packed": None}  # oneDNN's tensors cannot be copied
+        return vars(self) | {"_weights": None}  # oneDNN's tensors cannot be copied
 
-    def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        operators = torch.ops.onednn
-        if self._packed is None:
-            self._packed = operators.qlinear_prepack(self.integers, None)
-        inputs, weights = (x, 1.0, ZERO), (self._packed, self.steps, self.zeros, self.bias)
-        name, algorithm = ONEDNN_ACTIVATIONS[self.activation]
-        outputs: Any = 1.0, 0, dtype, name, [], algorithm  # its step and its zero come first
-        return operators.qlinear_pointwise.default(*inputs, *weights, *outputs)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._pack()
+
+    def _pack(self) -> None:
+        packed = torch.ops.onednn.qlinear_prepack(self.integers, None)
+        self._weights = packed, self.steps, torch.zeros(len(self.steps), dtype=torch.long)
+
+    def __call__(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        # Each of the three tensors is followed by its step and its zero.
+        return torch.ops.onednn.qlinear_pointwise.default(
+            x, 1.0, ZERO, *self._weights, self.bias, 1.0, 0, dtype, "none", [], ""
+        )
 
 
-class TwoDigitLinear(nn.Module):
-    """A `FusedLinear` with two int8 digits for each number. Its sums are exact in any batch."""
+class Product:
+    """x W' + b with x rounded to whole numbers. Some rows get a second digit, as does W for them.
 
-    def __init__(self, layer: FusedLinear) -> None:
-        super().__init__()
-        self.bias, self.activation = layer.bias, layer.activation
-        self.main = main = IntegerLinear(layer.weight)
-        self.rest = IntegerLinear(layer.weight - main.integers * main.steps[:, None])
+    Sums of integers are exact, so a row's result is the same in any batch.
+    """
 
-    def forward(self, x: Tensor) -> Tensor:  # float32 [..., K] -> [..., N]
-        steps = steps_of(x)
-        both = x.new_empty(2, *x.shape)
-        first, second = both
-        torch.round(torch.div(x, steps, out=second), out=first)
-        second.sub_(first).mul_(BASE)
-        digits = lowest_bytes(both.add_(WHOLE + ZERO))
-        y, correction = self.main(digits)
-        y = y.add_(correction, alpha=1 / BASE).add_(self.rest(digits[0])) * steps
-        return finish(y if self.bias is None else y.add_(self.bias), self.activation, None)
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.main = main = Integers(weight, bias)
+        left = weight.addcmul(main.integers, main.steps[:, None], value=-1)
+        self.rest = Integers(left, None if bias is None else -bias / BASE)  # `main` adds it twice
+
+    def __call__(
+        self, x: Tensor, spare: int = 1, dtype: torch.dtype = torch.float32, clamps: bool = False
+    ) -> Tensor:
+        """[B, L, K] to [B, L, N]. It overwrites x, which must lie within LARGEST or be clamped.
+
+        The first `spare` rows only make room for the second digits of the next `spare`.
+        """
+        precise = x.narrow(1, spare, spare)
+        torch.sub(precise, precise.round(), out=x.narrow(1, 0, spare)).mul_(BASE)
+        x.add_(WHOLE + ZERO)
+        if clamps:
+            x.clamp_(WHOLE, WHOLE + 255)
+        digits = x.view(torch.int32).to(torch.uint8)  # the lowest bytes; a cast takes far longer
+        y = self.main(digits, dtype)
+        correction = self.rest(digits.narrow(1, spare, spare).contiguous(), dtype)
+        y.narrow(1, spare, spare).add_(correction.add_(y.narrow(1, 0, spare), alpha=1 / BASE))
+        return y
 
 
 def steps_of(rows: Tensor) -> Tensor:
     """[..., 1]: the unit in which each row just fits into int8."""
     largest = torch.maximum(rows.amax(-1, True), rows.amin(-1, True).neg_())  # abs would copy
     return largest.div_(LARGEST).clamp_(min=1e-30)
-
-
-def lowest_bytes(x: Tensor) -> Tensor:
-    """x - WHOLE as uint8, for float32 from WHOLE to WHOLE + 255. A cast would take far longer."""
-    return x.view(torch.int32).to(torch.uint8)
 
 
 @cache
@@ -124,7 +115,7 @@ def _steps_of_pairs(weight: Tensor) -> Tensor:
 def _is_exact(wide_sums: bool) -> bool:
     with plain_float32():
         generator = torch.Generator().manual_seed(0)
-        layer = IntegerLinear(torch.rand(96, 768, generator=generator) - 0.3, wide_sums=wide_sums)
+        layer = Integers(torch.rand(96, 768, generator=generator) - 0.3, wide_sums=wide_sums)
         x = torch.randn(200, 768, generator=generator).clamp(-1, 1).mul(LARGEST).round()
         expected = x @ layer.integers.float().T * layer.steps  # float32 holds sums up to 2^24
         digits = (x + ZERO).to(torch.uint8)

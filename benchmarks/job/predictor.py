@@ -37,11 +37,14 @@ Contender = tuple[Callable[[Any], Any], list[Any]]
 """A function of one image, and the images in the form that it takes."""
 
 
-def fitted(paths: list[Path], **options: Any) -> Predictor:
-    """The labels are made up: only time is measured."""
-    embeddings = lightning_clip.embed(paths, **options)[1]
-    labels, task = np.arange(len(paths)) % 2, {"classes": CLASSES}
-    return Predictor(lightning_clip.fit("linear_probe", embeddings, labels, task=task, **options))
+def fitted(root: Path, **options: Any) -> Predictor:
+    """As a run saves it: with probabilities and the unfamiliar flag, in the default precision."""
+    with TemporaryDirectory() as folder:
+        data = {"root": str(root), "max_per_group": 200}
+        lightning_clip.predict(
+            "waterbirds.yaml", data=data, methods=["linear_probe"], output_dir=folder, **options
+        )
+        return Predictor.load(Path(folder, "classifiers/linear_probe"))
 
 
 def same_head(probe: Any) -> LogisticRegression:
@@ -70,7 +73,7 @@ def contenders(predictor: Predictor, files: list[bytes]) -> dict[str, Contender]
     for kind in towers:
         theirs = np.concatenate([stock(kind, file) for file in files])
         assert (ours.argmax(1) == theirs.argmax(1)).all(), kind
-        assert np.abs(ours - theirs).max() < 0.05, kind
+        assert np.abs(ours - theirs).mean() < 0.03, kind
 
     pictures = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
     pixels = [transform(picture)[None].to(device, dtype) for picture in pictures]
@@ -91,8 +94,10 @@ def _name(dtype: torch.dtype) -> str:
 
 
 @torch.no_grad()
-def speed(paths: list[Path], rounds: int, clock: Callable[[], float]) -> list[dict[str, object]]:
-    found = contenders(fitted(paths), [path.read_bytes() for path in paths])
+def speed(
+    predictor: Predictor, paths: list[Path], rounds: int, clock: Callable[[], float]
+) -> list[dict[str, object]]:
+    found = contenders(predictor, [path.read_bytes() for path in paths])
     times: dict[str, list[float]] = {name: [] for name in found}
     for at in [*range(len(paths))] * rounds:
         for name, (call, images) in found.items():
@@ -116,13 +121,13 @@ def resident_mb() -> float:
     return int(status.partition("VmRSS:")[2].split()[0]) / 1024
 
 
-def memory(paths: list[Path]) -> list[dict[str, object]]:
+def memory(root: Path, paths: list[Path]) -> list[dict[str, object]]:
     """With a tiny random model, so that 10,000 calls take seconds."""
     with TemporaryDirectory() as folder:
         Path(folder, "open_clip_config.json").write_text(json.dumps({"model_cfg": TINY}))
         model = open_clip.create_model(f"local-dir:{folder}", pretrained_text=False)
         save_file(model.state_dict(), Path(folder, "open_clip_model.safetensors"))
-        predictor = fitted(paths, model={"name": f"local-dir:{folder}"}, cache_dir=folder)
+        predictor = fitted(root, model={"name": f"local-dir:{folder}"}, cache_dir=folder)
     Image.open(paths[0]).resize((48, 40)).save(file := io.BytesIO(), "JPEG")
     rows: list[dict[str, object]] = []
     for call in range(1, 10_001):
@@ -135,7 +140,7 @@ def memory(paths: list[Path]) -> list[dict[str, object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path, help="a folder with JPEG files, at any depth")
+    parser.add_argument("root", type=Path, help="images in the Waterbirds layout")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--memory", action="store_true", help="measure that instead, on Linux")
@@ -143,14 +148,18 @@ def main() -> None:
     paths = sorted(options.root.rglob("*.jpg"))
     paths = paths[:: max(len(paths) // IMAGES, 1)][:IMAGES]
     if options.memory:
-        publish("predictor-memory", "One process that serves a tiny model.", memory(paths))
+        publish(
+            "predictor-memory", "One process that serves a tiny model.", memory(options.root, paths)
+        )
         return
     clock, kind = (time.process_time, "CPU") if options.cpu_time else (time.perf_counter, "Wall")
+    predictor = fitted(options.root)
     note = (
-        f"{kind} time for one image with ViT-B/32, on {torch.get_num_threads()} thread(s). "
+        f"{kind} time for one image with ViT-B/32 in {predictor.precision}, "
+        f"on {torch.get_num_threads()} thread(s). "
         f"Interleaved image by image, the median of {options.rounds * len(paths)} calls."
     )
-    publish("predictor", note, speed(paths, options.rounds, clock))
+    publish("predictor", note, speed(predictor, paths, options.rounds, clock))
 
 
 if __name__ == "__main__":

@@ -101,6 +101,7 @@ def speed(
     times: dict[str, list[float]] = {name: [] for name in found}
     for at in [*range(len(paths))] * rounds:
         for name, (call, images) in found.items():
+            call(images[at - 1])  # as in a server, the processor's caches hold its own work
             start = clock()
             call(images[at])
             times[name].append(1000 * (clock() - start))

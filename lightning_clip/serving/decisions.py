@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor
 
 from lightning_clip.config.decisions import DecisionsConfig
@@ -50,17 +52,15 @@ def decide(classifier: Classifier, batches: Iterable[Queries]) -> pd.DataFrame:
         else torch.empty(0, len(classes), dtype=torch.float32, device="cpu")
     )
     chosen = by_blocks(partial(choices, classifier), scores, width=len(classes)).numpy()
-    columns = {"prediction": pd.array(classes, dtype="str").take(chosen, allow_fill=True)}
+    columns: dict[str, Any] = {"prediction": _texts(*classes).array.take(chosen, allow_fill=True)}
     if classifier.part(Abstention):
         columns["abstained"] = chosen == ABSTAINS
-    tables = [pd.DataFrame(columns)]
     if probabilities := classifier.part(Probabilities):
-        values = by_blocks(probabilities, scores, width=len(classes))
-        tables.append(_by_class("probability", classes, values))
-    tables.append(_by_class("score", classes, scores))
+        columns["probability"] = by_blocks(probabilities, scores, width=len(classes)).numpy()
+    columns["score"] = scores.numpy()
     if unfamiliar:
-        tables.append(pd.DataFrame({"unfamiliar": np.concatenate(flags)}))
-    return pd.concat(tables, axis=1)
+        columns["unfamiliar"] = np.concatenate(flags)
+    return _table(columns, classes)
 
 
 def choices(classifier: Classifier, scores: Tensor) -> Tensor:
@@ -118,8 +118,20 @@ def with_class_shares(classifier: Classifier, options: DecisionsConfig) -> Class
     return classifier.with_parts(probabilities.with_shares(shares))
 
 
-def _by_class(kind: str, classes: list[str], values: Tensor) -> pd.DataFrame:
-    return pd.DataFrame(values.numpy(), columns=[f"{kind}:{name}" for name in classes], copy=False)
+def _table(columns: dict[str, Any], classes: list[str]) -> pd.DataFrame:
+    """Of columns [N], or [N, C] for one of each class. Joining frames would take a millisecond."""
+    blocks, names = [], list[str]()
+    for kind, values in columns.items():
+        own = [f"{kind}:{name}" for name in classes] if values.ndim == 2 else [kind]
+        block = np.atleast_2d(values.T) if isinstance(values, np.ndarray) else values
+        blocks.append((block, np.arange(len(own)) + len(names)))
+        names += own
+    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(values)), _texts(*names).copy())
+
+
+@lru_cache(maxsize=32)
+def _texts(*texts: str) -> pd.Index:
+    return pd.Index(texts, dtype="str")
 
 
 def _scores(classifier: Classifier, batch: Queries) -> Tensor:

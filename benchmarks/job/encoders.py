@@ -63,7 +63,8 @@ def stock_path(name: str) -> Encode:
     def encode(files: list[bytes]) -> Tensor:
         pixels = THREADS.map(lambda file: transform(Image.open(io.BytesIO(file))), files)
         with torch.autocast(DEVICE, torch.bfloat16, IS_BF16):
-            return model.encode_image(torch.stack(list(pixels)).to(DEVICE), True).float().cpu()
+            features = model.encode_image(torch.stack(list(pixels)).to(DEVICE))
+        return normalize(features.float().cpu(), dim=1)
 
     return encode
 
@@ -118,7 +119,7 @@ def compare(name: str, paths: list[Path], clock: Callable[[], float]) -> Iterato
         cosines = {who: (found[who] * found["open_clip"]).sum(1).min() for who in found}
         assert min(cosines.values()) > 0.99, cosines
         rounds = [
-            [*map(partial(seconds, clock, files=files), contenders.values())] for _ in range(3)
+            [*map(partial(seconds, clock, files=files), contenders.values())] for _ in range(5)
         ]
         rates = dict(zip(contenders, len(files) / torch.tensor(rounds).amin(0), strict=True))
         for precision in ours:
@@ -144,7 +145,7 @@ def main() -> None:
         rows += compare(name, paths[:: len(paths) // BATCHES[name]][: BATCHES[name]], clock)
     note = (
         f"Images per second{' of CPU time' * options.cpu_time}, decoding included, and in brackets "
-        f"how many times as fast ours is. The peers run in {FLOATS}. Interleaved, best of 3."
+        f"how many times as fast ours is. The peers run in {FLOATS}. Interleaved, best of 5."
     )
     publish("encoders", note, rows)
 

@@ -15,6 +15,7 @@ from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.models.base import ImageModule, Images, InFloat32, Normalise
 from lightning_clip.models.fast import Swaps, float32_copy, probe_pixels, speed_up
 from lightning_clip.models.int8 import Int8Tower, require_int8
+from lightning_clip.models.parts import in_parts
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import as_guest, exact_convolutions
 
@@ -91,7 +92,10 @@ class ClipEncoder(ImageModule):
             is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
             if not (is_traced or pixels.requires_grad):
                 tower = self._twin.of(tower)
-        return normalize(tower(pixels.to(_first_weight(tower).dtype)).float(), dim=1)
+        pixels, sizes = pixels.to(_first_weight(tower).dtype), getattr(tower, "part_sizes", None)
+        if sizes and pixels.is_cpu and not torch.is_autocast_enabled("cpu"):
+            return normalize(in_parts(tower, pixels, *sizes).float(), dim=1)
+        return normalize(tower(pixels).float(), dim=1)
 
     def train(self, mode: bool = True) -> Self:
         """Frozen, it ignores the mode of a module that holds it, or its batch norms would drift."""

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from open_clip.modified_resnet import ModifiedResNet
+from open_clip.modified_resnet import AttentionPool2d, Bottleneck, ModifiedResNet
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
 from timm.layers import PatchEmbed
 from timm.models import VisionTransformer as TimmTransformer
@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from lightning_clip.models.base import InFloat32
-from lightning_clip.models.fast import FusedLinear, Patches, Swaps
+from lightning_clip.models.fast import FusedConvolution, FusedLinear, Patches, Swaps
 
 QUICK_GELU = 1.702  # QuickGELU(x) = SiLU(1.702 x) / 1.702
 
@@ -29,13 +29,51 @@ def swap_resnet(tower: ModifiedResNet) -> None:
                 setattr(parent, first, fuse_conv_bn_eval(convolution, norm))
                 setattr(parent, second, nn.Identity())
     tower.to(memory_format=torch.channels_last)
+    for number in (1, 2, 3):
+        setattr(tower, f"conv{number}", FusedConvolution(getattr(tower, f"conv{number}")))
+        setattr(tower, f"act{number}", nn.Identity())
+    for stage in (tower.layer1, tower.layer2, tower.layer3, tower.layer4):
+        for index, block in enumerate(stage):
+            stage[index] = FusedBottleneck(block)
+    tower.part_sizes = 2, 3  # for `in_parts`; an image's first layers fill 3 MB each
+    tower.attnpool = MeanTokenPool(tower.attnpool)
     for name in RESNET_FLOAT32_LAYERS:
         setattr(tower, name, InFloat32(getattr(tower, name)))
     tower.layer2.register_forward_pre_hook(_to_own_precision)
 
 
 def _to_own_precision(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0].to(next(layer.parameters()).dtype)
+    return inputs[0].to(next(layer.buffers()).dtype)
+
+
+class FusedBottleneck(nn.Module):
+    def __init__(self, block: Bottleneck) -> None:
+        super().__init__()
+        convolutions = block.conv1, block.conv2, block.conv3
+        self.narrow, self.middle, self.widen = map(FusedConvolution, convolutions)
+        self.pool, self.shortcut = block.avgpool, block.downsample or nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.widen(self.pool(self.middle(self.narrow(x))), residual=self.shortcut(x))
+
+
+class MeanTokenPool(nn.Module):
+    """A ResNet's attention pool, with only the one query whose result is kept."""
+
+    def __init__(self, pool: AttentionPool2d) -> None:
+        super().__init__()
+        self.heads, self.positions = pool.num_heads, pool.positional_embedding
+        self.queries, self.keys, self.values, self.out = (
+            FusedLinear(layer.weight, layer.bias)
+            for layer in (pool.q_proj, pool.k_proj, pool.v_proj, pool.c_proj)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, C, H, W] -> [B, D]
+        x = x.flatten(2).mT
+        x = torch.cat([x.mean(1, keepdim=True), x], 1) + self.positions
+        parts = self.queries(x[:, :1].contiguous()), self.keys(x), self.values(x)
+        by_head = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        return self.out(scaled_dot_product_attention(*by_head).flatten(1))
 
 
 def swap_transformer(tower: VisionTransformer) -> None:

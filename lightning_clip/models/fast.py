@@ -17,7 +17,11 @@ Swaps = Callable[[Any], None]
 """Changes a model in place."""
 
 Activation = Literal["silu", "gelu"]
-ONEDNN_ACTIVATIONS = {None: ("none", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
+ONEDNN_ACTIVATIONS: dict[Activation | None, tuple[str, str]] = {
+    None: ("none", ""),
+    "silu": ("swish", ""),
+    "gelu": ("gelu", "none"),
+}
 TOLERANCE = 1e-3  # relative; rounding in float32 is under 1e-5
 
 
@@ -43,7 +47,7 @@ def speed_up(
             log.warning("The fast path is left out, which costs only time (%.120s).", cause)
             return model
     for layer in fast.modules():
-        if isinstance(layer, FusedLinear):
+        if isinstance(layer, Fused):
             layer.may_pack = True  # only now, or the probe would pack for its own size and type
     return fast
 
@@ -80,8 +84,8 @@ def cpu_has_bf16() -> bool:
     return torch.cpu.get_capabilities().get("avx512_bf16", False) and onednn_has_bf16()
 
 
-class FusedLinear(nn.Module):
-    """activation(x W' + b), or x W' + b + residual.
+class Fused(nn.Module):
+    """A layer with what follows it.
 
     With AVX-512 it calls the oneDNN operators that `torch.compile` would emit after freezing,
     without the minute of compilation.
@@ -90,19 +94,49 @@ class FusedLinear(nn.Module):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, activation: Activation | None = None
-    ) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.register_buffer("weight", weight.detach())
         self.register_buffer("bias", None if bias is None else bias.detach())
-        self.activation = activation
         self.may_pack = False
         self._packed: Tensor | None = None
         self.register_load_state_dict_post_hook(_forget_packed)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_packed": None}  # oneDNN's tensors cannot be copied
+
+
+class FusedConvolution(Fused):
+    """relu(convolution(x) + residual)."""
+
+    def __init__(self, convolution: nn.Conv2d) -> None:
+        super().__init__(convolution.weight, convolution.bias)
+        self.stride, self.padding = convolution.stride, convolution.padding
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if not (self.may_pack and _runs_on_onednn(x)):
+            y = functional.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+            return finish(y, None, residual).relu_()
+        operators, geometry = torch.ops.mkldnn, (self.padding, self.stride, (1, 1), 1)
+        x = x.contiguous(memory_format=torch.channels_last)
+        if self._packed is None or self._packed.dtype != x.dtype:
+            self._packed = operators._reorder_convolution_weight(self.weight, *geometry, x.shape)
+        layer = self._packed, self.bias, *geometry
+        if residual is None:
+            return operators._convolution_pointwise(x, *layer, "relu", [], "")
+        return operators._convolution_pointwise.binary(
+            x, residual, *layer, "add", 1, "relu", [], ""
+        )
+
+
+class FusedLinear(Fused):
+    """activation(x W' + b), or x W' + b + residual."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: Activation | None = None
+    ) -> None:
+        super().__init__(weight, bias)
+        self.activation = activation
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not (self.may_pack and _runs_on_onednn(x)):
@@ -139,7 +173,7 @@ def finish(y: Tensor, activation: Activation | None, residual: Tensor | None) ->
     return functional.gelu(y) if activation else y
 
 
-def _forget_packed(layer: FusedLinear, _keys: object) -> None:
+def _forget_packed(layer: Fused, _keys: object) -> None:
     layer._packed = None
 
 
@@ -155,12 +189,15 @@ def _runs_on_onednn(x: Tensor) -> bool:
 
 def _check_operators() -> None:
     x = torch.linspace(-1, 1, 16).view(4, 4)
-    cases: Any = [(None, x), *((activation, None) for activation in ONEDNN_ACTIVATIONS)]
-    for activation, residual in cases:
-        layer = FusedLinear(x, x[0], activation)
-        expected = layer(x, residual)
+    cases: Any = [(FusedLinear(x, x[0], activation), x, None) for activation in ONEDNN_ACTIVATIONS]
+    cases.append((FusedLinear(x, x[0]), x, x))
+    convolution, image = nn.Conv2d(4, 4, 1, device="meta"), x.view(1, 4, 2, 2)
+    convolution.weight, convolution.bias = nn.Parameter(x.view(4, 4, 1, 1)), nn.Parameter(x[0])
+    cases += [(FusedConvolution(convolution), image, residual) for residual in (None, image)]
+    for layer, inputs, residual in cases:
+        expected = layer(inputs, residual)
         layer.may_pack = True
-        _require_close(layer(x, residual), expected)
+        _require_close(layer(inputs, residual), expected)
 
 
 def _require_close(found: Tensor, expected: Tensor) -> None:

@@ -41,8 +41,8 @@ from lightning_clip.models.weights import (
 
 # What benchmarks/job/precision.py and nearest.py have measured. How well int8 does depends on the
 # sizes of the channels, so it counts only for the weights that were measured, which are OpenAI's.
-TOLERATE_BF16 = ("ViT-B-32", "RN50")
-TOLERATE_INT8 = ("ViT-B-32",)
+TOLERATE_BF16 = ("ViT-B-32", "ViT-L-14", "RN50", "ViT-B-16-SigLIP")
+TOLERATE_INT8 = ("ViT-B-32", "ViT-L-14")
 TOKENIZER_FILES = ["config.json", "*token*", "*vocab*", "merges.txt", "*.model", "*.spm", "*.codes"]
 CHECK_THE_CONFIG = "Check the model's config, and the version of open_clip that it needs."
 

@@ -27,10 +27,10 @@ from lightning_clip.models.int8_products import (
     steps_of,
     sums_in_32_bits,
 )
+from lightning_clip.models.parts import in_parts
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import plain_float32
 from lightning_clip.utils.versions import INT8_VERSION
-from sphere_knn.threads import workers_sharing_threads
 
 DEVIATIONS = 3.8  # a normalised, rotated token is bell-shaped, and is cut off here
 MIXED_CHANNELS = 32
@@ -70,21 +70,8 @@ class Int8Tower(InFloat32):
             raise UserError(f"int8 runs only on a CPU, and the images are on {x.device}.")
         if self.made_for != arithmetic():
             raise UserError("This int8 model was made on another kind of CPU. Load it anew here.")
-        # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise it
-        # would return each layer's memory to the system, and page faults take a fifth of the time.
-        torch.empty(31 * 2**20, dtype=torch.uint8)
-        fewest, most = (max(count // self.tokens, 1) for count in (FEWEST_TOKENS, MOST_TOKENS))
-        # Threads that shared each small step would wait for each other, above all on a busy CPU.
-        count = max(min(len(x) // fewest, torch.get_num_threads()), 1)
-        parts = x.tensor_split(min(count * math.ceil(len(x) / (count * most)), len(x)))
-        if count == 1:
-            return torch.cat([*map(self._encode, parts)])
-        with workers_sharing_threads(count) as workers:
-            return torch.cat([*workers.map(self._encode, parts)])
-
-    def _encode(self, part: Tensor) -> Tensor:
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            return super().forward(part)
+        sizes = (max(count // self.tokens, 1) for count in (FEWEST_TOKENS, MOST_TOKENS))
+        return in_parts(super().forward, x, *sizes)
 
 
 class Int8Patches(nn.Module):

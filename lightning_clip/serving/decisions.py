@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.extensions import ExtensionArray
 from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor
 
@@ -52,7 +53,7 @@ def decide(classifier: Classifier, batches: Iterable[Queries]) -> pd.DataFrame:
         else torch.empty(0, len(classes), dtype=torch.float32, device="cpu")
     )
     chosen = by_blocks(partial(choices, classifier), scores, width=len(classes)).numpy()
-    columns: dict[str, Any] = {"prediction": _texts(*classes).array.take(chosen, allow_fill=True)}
+    columns: dict[str, Any] = {"prediction": _texts(*classes).take(chosen, allow_fill=True)}
     if classifier.part(Abstention):
         columns["abstained"] = chosen == ABSTAINS
     if probabilities := classifier.part(Probabilities):
@@ -126,12 +127,13 @@ def _table(columns: dict[str, Any], classes: list[str]) -> pd.DataFrame:
         block = np.atleast_2d(values.T) if isinstance(values, np.ndarray) else values
         blocks.append((block, np.arange(len(own)) + len(names)))
         names += own
-    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(values)), _texts(*names).copy())
+    header = pd.Index(_texts(*names).copy())
+    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(values)), header)
 
 
 @lru_cache(maxsize=32)
-def _texts(*texts: str) -> pd.Index:
-    return pd.Index(texts, dtype="str")
+def _texts(*texts: str) -> ExtensionArray:
+    return pd.array(texts, dtype="str")
 
 
 def _scores(classifier: Classifier, batch: Queries) -> Tensor:

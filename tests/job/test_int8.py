@@ -23,7 +23,7 @@ from lightning_clip.models import int8, int8_products
 from lightning_clip.models.backbone import load_backbone
 from lightning_clip.models.fast import FusedLinear, has_x86_onednn
 from lightning_clip.models.from_open_clip import _tolerated
-from lightning_clip.models.int8_products import IntegerLinear, TwoDigitLinear, int8_works
+from lightning_clip.models.int8_products import Integers, int8_works
 
 pytestmark = pytest.mark.skipif(not has_x86_onednn(), reason="int8 is for x86 CPUs")
 
@@ -58,12 +58,12 @@ def cpu_with(monkeypatch):
 def narrow_sums(monkeypatch):
     """The products of a CPU without VNNI, whose sums of two are cut off at 16 bits."""
 
-    def saturating(self, digits):
+    def saturating(self, digits, dtype=None):
         products = digits.int()[..., None, :] * self.integers  # [..., N, K]
         pairs = products.unflatten(-1, (-1, 2)).sum(-1).clamp(-(2**15), 2**15 - 1)
         return (pairs.sum(-1) - 128 * self.integers.sum(1)) * self.steps
 
-    monkeypatch.setattr(IntegerLinear, "forward", saturating)
+    monkeypatch.setattr(Integers, "__call__", saturating)
     for check in (int8_works, int8.sums_in_32_bits):
         check.cache_clear()
     yield
@@ -82,7 +82,7 @@ def pixels_for(encoder, images):
 @pytest.mark.parametrize("shape", [(1, 2, 1), (3, 147, 5), (50, 768, 70), (257, 3072, 16)])
 def test_products_equal_integer_arithmetic_at_the_ends_of_the_range(shape):
     rows, inputs, outputs = shape
-    layer = IntegerLinear(torch.randn(outputs, inputs).sign() + 0.1 * torch.randn(outputs, inputs))
+    layer = Integers(torch.randn(outputs, inputs).sign() + 0.1 * torch.randn(outputs, inputs))
     x = torch.randint(2, (rows, inputs)) * 255
     x[0] = 255
     expected = ((x - 128) @ layer.integers.long().T).float() * layer.steps
@@ -93,7 +93,7 @@ def test_a_cpu_with_narrow_sums_gets_weights_that_cannot_overflow(narrow_sums):
     assert int8_works()
     assert not int8.arithmetic()["wide_sums"]
     weight, x = torch.randn(8, 64).sign(), torch.randn(2, 9, 64)
-    assert error(TwoDigitLinear(FusedLinear(weight, None))(x), x @ weight.T) < 1e-3
+    assert error(int8.Int8Patches(FusedLinear(weight, None))(x), x @ weight.T) < 1e-3
 
 
 @pytest.mark.parametrize("width", [7, 24, 768, 1024])
@@ -105,33 +105,31 @@ def test_the_rotation_keeps_lengths_and_means_and_spreads_every_channel(width):
 
 
 @pytest.mark.parametrize("activation", [None, silu, gelu])
-def test_layers_withstand_a_large_channel(activation):
+def test_layers_withstand_a_large_channel_and_spare_the_class_token(activation):
     weight, bias, x = torch.randn(96, 256), torch.randn(96), torch.randn(3, 20, 256)
     x[:, :, 7] *= 30
     weight[:, 7] /= 30  # so the error of the others counts
     norm = torch.nn.LayerNorm(256).requires_grad_(False)
     norm.weight.uniform_(0.5, 1.5), norm.bias.normal_(std=0.1)
     layer = FusedLinear(weight, bias, activation and activation.__name__)
-    finish = activation or torch.clone
-    found = int8.Reader(norm, layer)(int8.rotated(x), torch.float32)
-    expected = finish(linear(norm(x), weight, bias))
-    assert 1e-3 < error(found, expected) < 0.06
-    found = TwoDigitLinear(layer)(before := x.clone())
-    assert error(found, finish(linear(x, weight, bias))) < 3e-3
-    assert torch.equal(before, x)
-    for floats in (torch.float32, torch.bfloat16):
-        tokens = torch.randn(3, 20, 96)
-        expected = int8.rotated(tokens + linear(x, weight, bias))
-        int8.Writer(layer, floats)(x.to(floats), found := int8.rotated(tokens))
-        assert 1e-3 < error(found, expected) < 0.06
+    read = int8.Reader(norm, layer)(int8.rotated(x))
+    tokens = torch.randn(3, 20, 96)
+    int8.Writer(layer)(x, written := int8.rotated(tokens))
+    for found, expected in [
+        (read, (activation or torch.clone)(linear(norm(x), weight, bias))),
+        (int8.rotated(written, back=True), tokens + linear(x, weight, bias)),
+    ]:
+        assert 1e-3 < error(found[:, 2:], expected[:, 2:]) < 0.06
+        assert error(found[:, 1], expected[:, 1]) < 1e-3  # row 0 is the spare one
+    assert error(int8.Int8Patches(layer)(x), linear(x, weight, bias)) < 3e-3
 
 
 def test_rows_of_zeros_give_no_nan():
     layer = FusedLinear(torch.randn(4, 32).index_fill(0, torch.tensor(0), 0), torch.zeros(4))
     x, tokens = torch.zeros(1, 3, 32), torch.zeros(1, 3, 4)
-    int8.Writer(layer, torch.float32)(x, tokens)
+    int8.Writer(layer)(x, tokens)
     assert not tokens.any()
-    assert not TwoDigitLinear(layer)(x).any()
+    assert not int8.Int8Patches(layer)(x).any()
 
 
 def test_parts_in_threads_give_the_same_and_leave_the_threads_alone(tiny_clip, images, monkeypatch):

@@ -10,7 +10,7 @@ Every scale is fixed, or belongs to one token. So no image affects another's emb
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from torch.nn.functional import layer_norm, pad, scaled_dot_product_attention
 
 from lightning_clip.models.backbone import Backbone
 from lightning_clip.models.base import InFloat32
-from lightning_clip.models.clip_swaps import Block
 from lightning_clip.models.fast import FusedLinear, cpu_has_bf16, finish
 from lightning_clip.models.int8_products import (
     LARGEST,
@@ -31,6 +30,9 @@ from lightning_clip.models.parts import in_parts
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import plain_float32
 from lightning_clip.utils.versions import INT8_VERSION
+
+if TYPE_CHECKING:  # it imports open_clip
+    from lightning_clip.models.clip_swaps import Block
 
 DEVIATIONS = 3.8  # a normalised, rotated token is bell-shaped, and is cut off here
 MIXED_CHANNELS = 32
@@ -89,7 +91,7 @@ class Int8Patches(nn.Module):
 
 
 class Int8Blocks(nn.Module):
-    def __init__(self, blocks: Iterable[Block]) -> None:
+    def __init__(self, blocks: Iterable["Block"]) -> None:
         super().__init__()
         self.blocks = [*map(Int8Block, blocks)]
 
@@ -103,7 +105,7 @@ class Int8Blocks(nn.Module):
 class Int8Block:
     """A `Block` on rotated tokens [B, 1 + L, W], which it changes in place."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: "Block") -> None:
         self.heads, self.class_token_only = block.heads, block.class_token_only
         self.floats = torch.bfloat16 if cpu_has_bf16() else torch.float32  # of attention
         width = block.qkv.weight.shape[1]

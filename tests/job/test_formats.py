@@ -36,7 +36,8 @@ def test_methods_store_their_state_under_the_names_of_version_2(predict):
         folder = Path("out/classifiers", method)
         values = json.loads((folder / "classifier.json").read_bytes())["method"]["values"]
         tensors = safetensors.numpy.load_file(folder / "tensors.safetensors")
-        assert {*values, *tensors} == set(names.split()), method
+        own = {name for name in tensors if not name.startswith("@")}  # not the classifier's parts
+        assert {*values, *own} == set(names.split()), method
 
 
 def test_a_classifier_of_version_1_opens(tmp_path):

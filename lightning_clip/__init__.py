@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_clip.utils.errors import UserError
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # Imported on first use, so that the command line answers before torch loads.
 _HOMES = {

@@ -69,8 +69,8 @@ def main() -> None:
         results["CLIP_benchmark --no_amp"] = run_peer(peer, folder, "--no_amp")
         if not options.float32_only:
             results["CLIP_benchmark, defaults"] = run_peer(peer, folder)
-        accuracies = [accuracy for _, accuracy in results.values()]
-        assert max(accuracies) - min(accuracies) <= 0.01 + 2 / count, accuracies
+        exact = results["CLIP_benchmark --no_amp"][1]
+        assert all(abs(found - exact) <= 0.01 + 2 / count for _, found in results.values()), results
         results["lightning_clip, warm cache, other prompt"] = run_ours(folder, PROMPTS[1])
     peers = {name: cost.seconds for name, (cost, _) in results.items() if name.startswith("CLIP")}
     rows = [

@@ -28,7 +28,7 @@ from lightning_clip.models.backbone import Backbone, load_backbone
 from lightning_clip.models.clip import ClipEncoder
 from lightning_clip.models.int8_products import int8_works
 
-BATCHES = {"ViT-B-32": 16, "RN50": 16, "ViT-L-14": 4}
+BATCHES = {"ViT-B-32": 32, "RN50": 16, "ViT-L-14": 4}
 PHOTO = 4000, 3000  # for the first model only
 DEVICE = hardware.device_type(TrainerConfig())
 IS_BF16 = hardware.is_native("bf16-true", TrainerConfig())

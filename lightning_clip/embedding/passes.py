@@ -22,7 +22,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from lightning_clip.config.run import DataConfig, Precision, TrainerConfig
-from lightning_clip.data.batches import Batch, image_loader
+from lightning_clip.data.batches import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Batch, image_loader
 from lightning_clip.embedding import hardware
 from lightning_clip.models.base import ImageModule, Output
 from lightning_clip.utils.apart import run_apart
@@ -85,13 +85,19 @@ class Pass:
         trainer = quiet_trainer(self.devices, writer, strategy=strategy, precision=precision)
         with plain_float32(), exact_convolutions():
             module = self.load()
-            sizes = self.data.batch_size, self.data.num_workers
+            sizes = self.data.batch_size or self._batch_size(), self.data.num_workers
             # An unreadable image stays out of the cache, which is how the run learns of it.
             loader = image_loader(
                 self.rows, module.preprocess, trainer, *sizes, drops_unreadable=True
             )
             trainer.predict(module, loader, return_predictions=False)
         module.unload()
+
+    def _batch_size(self) -> int | None:
+        """In int8, each thread encodes a part of the batch by itself."""
+        if self.precision == "int8":
+            return min(CPU_BATCH_SIZE * torch.get_num_threads(), GPU_BATCH_SIZE)
+        return None
 
 
 @contextmanager

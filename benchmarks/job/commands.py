@@ -35,6 +35,10 @@ def main() -> None:
             "`lightning_clip.classify`, one cached image": python(
                 sys.executable, "-c", API.format(str(image))
             ),
+            "`classify`, all images, cached": run(
+                "classify", *classify[:3], "all.parquet", "--images", root
+            ),
+            "`export`": run("export", *classify[:3], "model.onnx"),
             "`pack`": run("pack", *data, "--output", "shards"),
             "`sweep`, the DAT paper's grid": run(
                 "sweep", *data[2:], "--config", "ablation_all.yaml"

@@ -159,16 +159,20 @@ class Writer:
     """
 
     def __init__(self, layer: FusedLinear) -> None:
-        self.size = size = math.gcd(layer.weight.shape[1], MIXED_CHANNELS)
-        self.mix = FusedLinear(_hadamard(size) / size**0.5, None)
-        self.mix.may_pack = True
-        weight = self.mix(rotated(layer.weight.T).T.reshape(-1, size))
+        size = math.gcd(layer.weight.shape[1], MIXED_CHANNELS)
+        self.mixer = _hadamard(size) / size**0.5
+        weight = self._mix(rotated(layer.weight.T).T)
         self.product, self.bias = Product(weight.view(layer.weight.shape)), rotated(_bias(layer))
 
     def __call__(self, x: Tensor, tokens: Tensor) -> None:
-        x = self.mix(x.view(-1, self.size)).view(*tokens.shape[:2], -1)
+        x = self._mix(x).view(*tokens.shape[:2], -1)
         steps = steps_of(x)
         tokens.addcmul_(self.product(x.mul_(steps.reciprocal())), steps).add_(self.bias)
+
+    def _mix(self, x: Tensor) -> Tensor:
+        """By oneDNN, since torch's usual product rounds differently when there are few rows."""
+        rows = x.reshape(-1, len(self.mixer))
+        return torch.ops.mkldnn._linear_pointwise(rows, self.mixer, None, "none", [], "")
 
 
 def rotated(rows: Tensor, back: bool = False) -> Tensor:

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning_clip.cli.arguments import COMMANDS, parse
@@ -19,11 +20,14 @@ from lightning_clip.utils.launchers import launched_place
 
 DEBUG = "LIGHTNING_CLIP_DEBUG"
 GATE_FAILED = 3  # an error is 1, and 2 is Python's own for a wrong command line
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")  # Linux has them
 OUT_OF_MEMORY = re.compile("out of memory|not enough memory|can't allocate memory")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     _set_up_terminal()
+    if HUGE_PAGES.exists():  # torch then asks for them for large tensors, which spares page faults
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.path.append("")  # so that the console script, like `python -m`, finds a user's methods
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)

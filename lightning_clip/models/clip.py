@@ -43,17 +43,19 @@ class ClipEncoder(ImageModule):
             require_int8(backbone, fast_path)
         preprocessing, tower = backbone.preprocessing, backbone.image_tower()
         self.preprocess = preprocessing.crop
-        self.normalise = InFloat32(Normalise(preprocessing.scale, preprocessing.offset))
+        colours = {"scale": preprocessing.scale, "offset": preprocessing.offset}
+        self.normalise = InFloat32(Normalise(**colours))
+        to_int8 = partial(Int8Tower, **colours) if int8 else None
         probe = partial(_probe, self.preprocess(Image.new("RGB", (64, 64))).shape[1:])
         if backbone is model:
             self.tower, self._twin = speed_up(tower, backbone.swaps, probe, fast_path), _Twin()
-            if self.tower is not tower and int8:
-                self.tower = Int8Tower(self.tower)
+            if self.tower is not tower and to_int8:
+                self.tower = to_int8(self.tower)
             elif self.tower is tower and fast_path and backbone.float32_layers:
                 self.tower = InFloat32(tower)  # the cache's key promises no less
         else:
             self.tower = tower
-            self._twin = _Twin(backbone.swaps if fast_path else None, probe, int8)
+            self._twin = _Twin(backbone.swaps if fast_path else None, probe, to_int8)
             with torch.enable_grad():
                 features = probe(tower.requires_grad_(True))
             self.width = features.shape[1]
@@ -75,27 +77,40 @@ class ClipEncoder(ImageModule):
         return cls(model, fast_path, int8)
 
     def forward(self, batch: Images) -> Tensor:
-        return self.embed_normalised(self.normalise(self.pixels_of(batch)))
+        return self._embed(self.pixels_of(batch))
 
     def embed_normalised(self, pixels: Tensor) -> Tensor:
         """For floats [B, 3, H, W] from the transform of the model's own library."""
         if not pixels.is_floating_point():
             raise UserError(f"The pixels are {pixels.dtype}, so not normalised. Call the encoder.")
+        return self._embed(pixels)
+
+    def _embed(self, pixels: Tensor) -> Tensor:
         if not len(pixels):  # as on a rank that has no image; the towers cannot reshape it
-            return self.embed_normalised(pixels.new_zeros(1, *pixels.shape[1:]))[:0]
-        tower = self.tower
-        if not _is_frozen(tower):
+            return self._embed(pixels.new_zeros(1, *pixels.shape[1:]))[:0]
+        tower = self._quickest_tower(pixels)
+        is_int8 = isinstance(tower, Int8Tower)
+
+        def features(part: Tensor) -> Tensor:
+            if not part.is_floating_point():
+                if is_int8:
+                    return tower(part)
+                part = self.normalise(part)
+            return tower(part.to(_first_weight(tower).dtype)).float()
+
+        sizes = getattr(tower, "part_sizes", None)
+        if sizes and pixels.is_cpu and (is_int8 or not torch.is_autocast_enabled("cpu")):
+            return normalize(in_parts(features, pixels, *sizes), dim=1)
+        return normalize(features(pixels), dim=1)
+
+    def _quickest_tower(self, pixels: Tensor) -> nn.Module:
+        if not _is_frozen(self.tower):
             self._twin.forget()
-        else:
-            if tower.training:  # as after requires_grad_(False)
-                tower.eval()
-            is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-            if not (is_traced or pixels.requires_grad):
-                tower = self._twin.of(tower)
-        pixels, sizes = pixels.to(_first_weight(tower).dtype), getattr(tower, "part_sizes", None)
-        if sizes and pixels.is_cpu and not torch.is_autocast_enabled("cpu"):
-            return normalize(in_parts(tower, pixels, *sizes).float(), dim=1)
-        return normalize(tower(pixels).float(), dim=1)
+            return self.tower
+        if self.tower.training:  # as after requires_grad_(False)
+            self.tower.eval()
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return self.tower if is_traced or pixels.requires_grad else self._twin.of(self.tower)
 
     def train(self, mode: bool = True) -> Self:
         """Frozen, it ignores the mode of a module that holds it, or its batch norms would drift."""
@@ -116,12 +131,12 @@ class ClipEncoder(ImageModule):
 class _Twin:
     """A stock tower's fast path. It is no submodule, so optimisers and checkpoints never see it."""
 
-    def __init__(self, swaps: Swaps | None = None, probe: Any = None, int8: bool = False) -> None:
-        self.swaps, self.probe, self.int8 = swaps, probe, int8
+    def __init__(self, swaps: Swaps | None = None, probe: Any = None, to_int8: Any = None) -> None:
+        self.swaps, self.probe, self.to_int8 = swaps, probe, to_int8
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Twin, (self.swaps, self.probe, self.int8)
+        return _Twin, (self.swaps, self.probe, self.to_int8)
 
     def forget(self) -> None:
         self.fast: nn.Module | None = None
@@ -135,7 +150,7 @@ class _Twin:
                 if (fast := speed_up(stock, self.swaps, self.probe)) is stock:
                     self.fast = self.swaps = None
                 else:
-                    fast = Int8Tower(fast) if self.int8 else fast
+                    fast = self.to_int8(fast) if self.to_int8 else fast
                     self.fast, self.made_from = fast.to(_first_weight(tower).dtype), mark
         return tower if self.fast is None else self.fast
 

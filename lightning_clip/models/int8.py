@@ -3,13 +3,13 @@
 A few channels are far larger than the rest, and plain rounding would leave those few bits. So the
 tokens are rotated, which spreads each channel over all, and the weights are rotated alike, so the
 products stay the same (QuaRot, Ashkboos et al. 2024). The embedding is most sensitive to the
-pixels and to the class token, so these get twice the bits.
+first layer and to the class token, so these get twice the bits.
 
 Every scale is fixed, or belongs to one token. So no image affects another's embedding.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,21 +21,24 @@ from lightning_clip.models.base import InFloat32
 from lightning_clip.models.fast import FusedLinear, cpu_has_bf16, finish
 from lightning_clip.models.int8_products import (
     LARGEST,
+    ZERO,
+    Integers,
     Product,
     int8_works,
     steps_of,
     sums_in_32_bits,
 )
-from lightning_clip.models.parts import in_parts
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.guest import plain_float32
 from lightning_clip.utils.versions import INT8_VERSION
+from sphere_knn.threads import workers_sharing_threads
 
 if TYPE_CHECKING:  # it imports open_clip
     from lightning_clip.models.clip_swaps import Block
 
 DEVIATIONS = 3.8  # a normalised, rotated token is bell-shaped, and is cut off here
 MIXED_CHANNELS = 32
+BLOCKS_AT_ONCE = 4  # while the weights are rounded; each takes up to 100 MB
 FEWEST_TOKENS = 200  # in a part of a batch; fewer would wait for the weights to be read
 MOST_TOKENS = 800  # more would not stay in the processor's cache
 
@@ -58,13 +61,14 @@ def arithmetic() -> dict[str, object]:
 
 
 class Int8Tower(InFloat32):
-    """Made from the fast path of a `VisionTransformer`, which it uses up."""
+    """Made from the fast path of a `VisionTransformer`, which it uses up. It takes bytes too."""
 
-    def __init__(self, tower: Any) -> None:
+    def __init__(self, tower: Any, scale: Sequence[float], offset: Sequence[float]) -> None:
         super().__init__(tower.cpu())
-        self.made_for, self.tokens = arithmetic(), len(tower.positional_embedding)
+        self.made_for, tokens = arithmetic(), len(tower.positional_embedding)
+        self.part_sizes = [max(count // tokens, 1) for count in (FEWEST_TOKENS, MOST_TOKENS)]
         with plain_float32(), torch.no_grad():
-            tower.conv1.linear = Int8Patches(tower.conv1.linear)
+            tower.conv1.linear = Int8Patches(tower.conv1.linear, scale, offset)
             tower.transformer = Int8Blocks(tower.transformer.resblocks)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -72,28 +76,29 @@ class Int8Tower(InFloat32):
             raise UserError(f"int8 runs only on a CPU, and the images are on {x.device}.")
         if self.made_for != arithmetic():
             raise UserError("This int8 model was made on another kind of CPU. Load it anew here.")
-        sizes = (max(count // self.tokens, 1) for count in (FEWEST_TOKENS, MOST_TOKENS))
-        return in_parts(super().forward, x, *sizes)
+        return self.inner(x)
 
 
 class Int8Patches(nn.Module):
-    """The layer that reads the pixels [B, P, K], with two digits for all of them."""
+    """The layer on the pixels [B, P, K]. Bytes need no rounding; its weights get two digits."""
 
-    def __init__(self, layer: FusedLinear) -> None:
+    def __init__(self, layer: FusedLinear, scale: Sequence[float], offset: Sequence[float]) -> None:
         super().__init__()
-        self.product, self.bias = Product(layer.weight), _bias(layer)
+        area = layer.weight.shape[1] // len(scale)
+        scales, offsets = torch.tensor([scale, offset]).repeat_interleave(area, 1)
+        bias = layer.weight @ (offsets + ZERO * scales) + _bias(layer)
+        self.main = Integers(weight := layer.weight * scales, bias)
+        self.rest, self.of_floats = Integers(self.main.left_of(weight)), layer
 
     def forward(self, x: Tensor) -> Tensor:
-        (images, patches, inputs), steps = x.shape, steps_of(x)
-        rows = x.new_empty(images, 2 * patches, inputs)
-        torch.div(x, steps, out=rows[:, patches:])
-        return torch.addcmul(self.bias, self.product(rows, patches)[:, patches:], steps)
+        return self.of_floats(x) if x.is_floating_point() else self.main(x).add_(self.rest(x))
 
 
 class Int8Blocks(nn.Module):
     def __init__(self, blocks: Iterable["Block"]) -> None:
         super().__init__()
-        self.blocks = [*map(Int8Block, blocks)]
+        with workers_sharing_threads(min(torch.get_num_threads(), BLOCKS_AT_ONCE)) as workers:
+            self.blocks = [*workers.map(Int8Block, blocks)]
 
     def forward(self, x: Tensor) -> Tensor:  # [B, L, W] -> the class token [B, 1, W]
         tokens = pad(rotated(x), (0, 0, 1, 0))  # a spare row, for the class token's second digit
@@ -128,7 +133,8 @@ class Int8Block:
         if self.class_token_only:
             queries = queries[:, :, :1]
         if self.floats == torch.bfloat16:  # then two products are quicker than torch's fused one
-            mixed = (queries.contiguous() @ keys.contiguous().mT).softmax(3) @ values.contiguous()
+            weights = (queries.contiguous() @ keys.contiguous().mT).float().softmax(3)
+            mixed = weights.bfloat16() @ values.contiguous()
         else:
             mixed = scaled_dot_product_attention(queries, keys, values, scale=1.0)
         images, heads, tokens, size = mixed.shape

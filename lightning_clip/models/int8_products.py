@@ -37,6 +37,10 @@ class Integers:
         vars(self).update(state)
         self._pack()
 
+    def left_of(self, weight: Tensor) -> Tensor:
+        """What rounding has taken from W."""
+        return weight.addcmul(self.integers, self.steps[:, None], value=-1)
+
     def _pack(self) -> None:
         packed = torch.ops.onednn.qlinear_prepack(self.integers, None)
         self._weights = packed, self.steps, torch.zeros(len(self.steps), dtype=torch.long)
@@ -49,32 +53,32 @@ class Integers:
 
 
 class Product:
-    """x W' + b with x rounded to whole numbers. Some rows get a second digit, as does W for them.
+    """x W' + b with x rounded to whole numbers. One row gets a second digit, as does W for it.
 
     Sums of integers are exact, so a row's result is the same in any batch.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.main = main = Integers(weight, bias)
-        left = weight.addcmul(main.integers, main.steps[:, None], value=-1)
+        self.main = Integers(weight, bias)
+        left = self.main.left_of(weight)
         self.rest = Integers(left, None if bias is None else -bias / BASE)  # `main` adds it twice
 
     def __call__(
-        self, x: Tensor, spare: int = 1, dtype: torch.dtype = torch.float32, clamps: bool = False
+        self, x: Tensor, dtype: torch.dtype = torch.float32, clamps: bool = False
     ) -> Tensor:
         """[B, L, K] to [B, L, N]. It overwrites x, which must lie within LARGEST or be clamped.
 
-        The first `spare` rows only make room for the second digits of the next `spare`.
+        Row 0 only makes room for the second digits of row 1.
         """
-        precise = x.narrow(1, spare, spare)
-        torch.sub(precise, precise.round(), out=x.narrow(1, 0, spare)).mul_(BASE)
+        precise = x.select(1, 1)
+        torch.sub(precise, precise.round(), out=x.select(1, 0)).mul_(BASE)
         x.add_(WHOLE + ZERO)
         if clamps:
             x.clamp_(WHOLE, WHOLE + 255)
         digits = x.view(torch.int32).to(torch.uint8)  # the lowest bytes; a cast takes far longer
         y = self.main(digits, dtype)
-        correction = self.rest(digits.narrow(1, spare, spare).contiguous(), dtype)
-        y.narrow(1, spare, spare).add_(correction.add_(y.narrow(1, 0, spare), alpha=1 / BASE))
+        correction = self.rest(digits.select(1, 1).contiguous(), dtype)
+        y.select(1, 1).add_(correction.add_(y.select(1, 0), alpha=1 / BASE))
         return y
 
 

@@ -18,7 +18,7 @@ RECORD_VERSION = 1  # an output folder's list of what we wrote there
 # Parts of cache keys. Raise one when the same input would give another value than before.
 DECODING_VERSION = 3  # an image's pixels
 EARLIER_DECODING = 2  # that of the classifiers which name none
-INT8_VERSION = 1  # how weights and activations are rounded
+INT8_VERSION = 2  # how weights and activations are rounded
 CAPTIONS_VERSION = 2
 HEADERS_VERSION = 1  # what is read from a DICOM header
 COPIES_VERSION = 2  # which images count as copies of one picture

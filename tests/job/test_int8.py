@@ -92,8 +92,20 @@ def test_products_equal_integer_arithmetic_at_the_ends_of_the_range(shape):
 def test_a_cpu_with_narrow_sums_gets_weights_that_cannot_overflow(narrow_sums):
     assert int8_works()
     assert not int8.arithmetic()["wide_sums"]
-    weight, x = torch.randn(8, 64).sign(), torch.randn(2, 9, 64)
-    assert error(int8.Int8Patches(FusedLinear(weight, None))(x), x @ weight.T) < 1e-3
+    weight, x = torch.randn(8, 64).sign(), torch.randint(2, (2, 9, 64)) * 255
+    expected = (x - 128.0) @ weight.T
+    assert error(Integers(weight)(x.to(torch.uint8)), expected) < 0.01
+
+
+def test_the_first_layer_takes_bytes_as_if_they_were_normalised():
+    weight, bias = torch.randn(96, 3, 8, 8), torch.randn(96)
+    pixels = torch.randint(256, (3, 20, 3, 8, 8), dtype=torch.uint8)
+    scale, offset = [0.01, 0.02, 0.015], [-1.5, -2.0, 0.3]
+    x = pixels * torch.tensor(scale)[:, None, None] + torch.tensor(offset)[:, None, None]
+    layer = int8.Int8Patches(FusedLinear(weight.flatten(1), bias), scale, offset)
+    expected = linear(x.flatten(2), weight.flatten(1), bias)
+    assert error(layer(pixels.flatten(2)), expected) < 3e-4
+    assert error(layer(x.flatten(2)), expected) < 1e-5
 
 
 @pytest.mark.parametrize("width", [7, 24, 768, 1024])
@@ -121,7 +133,6 @@ def test_layers_withstand_a_large_channel_and_spare_the_class_token(activation):
     ]:
         assert 1e-3 < error(found[:, 2:], expected[:, 2:]) < 0.06
         assert error(found[:, 1], expected[:, 1]) < 1e-3  # row 0 is the spare one
-    assert error(int8.Int8Patches(layer)(x), linear(x, weight, bias)) < 3e-3
 
 
 def test_rows_of_zeros_give_no_nan():
@@ -129,14 +140,14 @@ def test_rows_of_zeros_give_no_nan():
     x, tokens = torch.zeros(1, 3, 32), torch.zeros(1, 3, 4)
     int8.Writer(layer)(x, tokens)
     assert not tokens.any()
-    assert not int8.Int8Patches(layer)(x).any()
 
 
 def test_parts_in_threads_give_the_same_and_leave_the_threads_alone(tiny_clip, images, monkeypatch):
-    encoder = ClipEncoder.from_pretrained(tiny_clip, int8=True)
-    expected = encoder(pixels := pixels_for(encoder, images))
+    whole = ClipEncoder.from_pretrained(tiny_clip, int8=True)
+    expected = whole(pixels := pixels_for(whole, images))
     monkeypatch.setattr(int8, "FEWEST_TOKENS", 1)
     monkeypatch.setattr(int8, "MOST_TOKENS", 1)
+    encoder = ClipEncoder.from_pretrained(tiny_clip, int8=True)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
@@ -166,10 +177,11 @@ def test_it_is_near_open_clip_and_the_same_in_any_batch(
     monkeypatch.setattr(int8, "cpu_has_bf16", lambda: has_bf16)
     name = save_clip(**({"vision_cfg": vision} if vision else {}))
     model, _, transform = open_clip.create_model_and_transforms(name)
-    expected = normalize(model.eval().visual(torch.stack([*map(transform, images)])))
+    expected = normalize(model.eval().visual(floats := torch.stack([*map(transform, images)])))
     encoder = ClipEncoder.from_pretrained(name, int8=True)
     found = encoder(pixels := pixels_for(encoder, images))
     assert 1e-5 < error(found, expected) < 0.01
+    assert 1e-5 < error(encoder.embed_normalised(floats), expected) < 0.01
     assert "left out" not in caplog.text
     for size in (1, 2):
         assert error(torch.cat([*map(encoder, pixels.flip(0).split(size))]).flip(0), found) < 1e-6

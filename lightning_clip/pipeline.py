@@ -16,11 +16,12 @@ from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.locations import public
 from lightning_clip.data.vectors import open_vectors
 from lightning_clip.embedding import hardware
+from lightning_clip.embedding.ahead import encode_ahead
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.embedding.given import check_model, read_dataset
 from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.embedding.passes import single_device_trainer
-from lightning_clip.embedding.prepare import describe, in_shards, list_images
+from lightning_clip.embedding.prepare import check_split, describe, in_shards, list_images
 from lightning_clip.embedding.texts import check_prompts
 from lightning_clip.finding.found import Found, find_groups, with_found
 from lightning_clip.finding.vocabulary import own_words
@@ -124,8 +125,15 @@ def encode(
     `check_rows` may refuse the data once its splits are known, before any image is encoded.
     """
     listed, backbone = _checked_inputs(config, methods, backbone, describes=backbone is None)
-    dataset = in_shards(listed, config, methods, [*splits, *more_pools])
-    check_rows(dataset)
+    needed = {*splits, *more_pools, *(split for method in methods for split in method.pool)}
+
+    def check_all(dataset: Dataset) -> None:
+        check_split(dataset, config, methods)
+        check_rows(dataset)
+
+    if not config.data.embeddings:
+        encode_ahead(config, listed, needed, backbone, check_all)
+    check_all(dataset := in_shards(listed, config, needed))
     if path := config.data.embeddings:
         return read_dataset(config, dataset, backbone, path)
     return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))

@@ -23,7 +23,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.data.decoding import decode
 from lightning_clip.data.load import list_dataset
 from lightning_clip.data.shards.index import addresses, read_image
-from lightning_clip.data.shards.write import with_addresses
+from lightning_clip.data.shards.packing import with_addresses
 from lightning_clip.utils.errors import UserError
 
 FORMS = {

@@ -79,7 +79,7 @@ def changes(
 
 def measured(task: Task, model: str, guided_by: str, count: int) -> list[dict[str, object]]:
     config = configured(task, model, "32-true")
-    images = in_shards(list_images(config, []), config, [], SPLITS)
+    images = in_shards(list_images(config, []), config, SPLITS)
     if guided_by.isdigit():
         every = slice(None, None, int(guided_by))
         guide = encoded(configured(task, model, "bf16-true"), images, every)

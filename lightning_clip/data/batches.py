@@ -23,6 +23,7 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     DistributedSampler,
+    IterableDataset,
     SequentialSampler,
     default_collate,
 )
@@ -58,6 +59,10 @@ def as_rows(table: pd.DataFrame) -> pa.Table:
     """What a loader needs of a dataset's table. Forked workers share Arrow's memory uncopied."""
     columns = table[["key", "label", "attribute", *ADDRESS_COLUMNS]]
     return pa.Table.from_pandas(columns, preserve_index=False, nthreads=1).combine_chunks()
+
+
+def address_of(row: dict[str, Any]) -> Address:
+    return Address._make(row[column] for column in ADDRESS_COLUMNS)
 
 
 def find_faults(rows: pd.DataFrame, preprocess: Preprocess) -> dict[str, str]:
@@ -96,9 +101,16 @@ class Images(Dataset[Batch]):
         return len(self.rows)
 
     def __getitem__(self, numbers: Sequence[int]) -> Batch:
-        rows = self.rows.take(np.asarray(numbers, np.int64)).to_pylist()
+        rows = self.rows_at(numbers)
         with ThreadPoolExecutor(self.threads) as threads:  # Pillow releases the GIL
             loaded = list((threads.map if self.threads > 1 else map)(self._load, rows))
+        return self.batch_of(rows, loaded)
+
+    def rows_at(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        return self.rows.take(np.asarray(numbers, np.int64)).to_pylist()
+
+    def batch_of(self, rows: list[dict[str, Any]], loaded: list[Any]) -> Batch:
+        """`loaded` has each row's image, or None to leave it out."""
         rows = [row for row, image in zip(rows, loaded, strict=True) if image is not None]
         return Batch(
             images=self._stack([image for image in loaded if image is not None]),
@@ -108,9 +120,8 @@ class Images(Dataset[Batch]):
         )
 
     def _load(self, row: dict[str, Any]) -> Any:
-        address = Address._make(row[column] for column in ADDRESS_COLUMNS)
         try:
-            return decode(read_image(address), self.preprocess)
+            return decode(read_image(address_of(row)), self.preprocess)
         except UnreadableImageError as error:
             if self.drops_unreadable:
                 return None
@@ -173,6 +184,10 @@ class Batches(DistributedSampler[Any], SequentialSampler):
         return self.place or (0, 1)
 
 
+Stream = Callable[[Images, Batches], IterableDataset[Batch]]
+"""Makes a dataset that goes through the batches by itself, and so knows when it has finished."""
+
+
 def image_loader(
     rows: pa.Table,
     preprocess: Preprocess,
@@ -183,6 +198,7 @@ def image_loader(
     shuffle_seed: int | None = None,
     start: tuple[int, int] = (0, 0),
     drops_unreadable: bool = False,
+    stream: Stream | None = None,
 ) -> DataLoader[Batch]:
     """This rank's loader. `rows` must be the same on every rank."""
     device = trainer.strategy.root_device.type if trainer else "cpu"
@@ -191,25 +207,31 @@ def image_loader(
     batch_size = batch_size or (CPU_BATCH_SIZE if device == "cpu" else GPU_BATCH_SIZE)
     reshuffles = not getattr(trainer, "overfit_batches", 0)
     batches = Batches(len(rows), batch_size, place, shuffle_seed, start, reshuffles)
-    # Asked in any other way, multiprocessing would fix its start method for good.
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    can_fork = (chosen or multiprocessing.get_all_start_methods()[0]) != "spawn"
     if workers is None:
-        # On a CPU, workers would only take cores from the model. Spawned ones would each import
-        # torch and run the user's script again.
-        spare = cores - 1 if device != "cpu" and can_fork else 0
-        workers = min(spare, len(batches) // 2, MAX_WORKERS)
+        workers = min(cores - 1, len(batches) // 2, MAX_WORKERS) if suits_workers(device) else 0
     # In training, threads would draw a preprocess's random numbers in no fixed order.
     threads = 1 if workers or shuffle_seed is not None else min(cores, MAX_WORKERS)
+    images = Images(rows, preprocess, threads, drops_unreadable)
     return DataLoader(
-        Images(rows, preprocess, threads, drops_unreadable),
+        stream(images, batches) if stream else images,
         batch_size=None,
-        sampler=batches,
+        sampler=None if stream else batches,
         num_workers=workers,
         collate_fn=_ready_to_send if workers else None,
-        multiprocessing_context="fork" if workers and can_fork else None,
+        multiprocessing_context="fork" if workers and _can_fork() else None,
         pin_memory=device == "cuda",
     )
+
+
+def suits_workers(device: str) -> bool:
+    """On a CPU they would only take cores from the model. Spawned ones would rerun the script."""
+    return device != "cpu" and _can_fork()
+
+
+def _can_fork() -> bool:
+    """Asked in any other way, multiprocessing would fix its start method for good."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return (chosen or multiprocessing.get_all_start_methods()[0]) != "spawn"
 
 
 def _ready_to_send(batch: Any) -> Any:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from lightning_clip.data.layouts import ARROW
 from lightning_clip.data.locations import suffix_of
 from lightning_clip.data.shards.in_place import OnRead
-from lightning_clip.data.shards.write import cached_copies
+from lightning_clip.data.shards.packing import cached_copies
 from lightning_clip.data.tables import as_text, frame_of, is_label_like
 from lightning_clip.utils.digests import stamp
 from lightning_clip.utils.errors import UserError

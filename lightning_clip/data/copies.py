@@ -78,13 +78,13 @@ def picture_names(table: pd.DataFrame, cache_dir: Path) -> pd.Series:
 class Sketcher:
     """Sketches images in other threads as their bytes pass by, which spares a read of each."""
 
-    def __init__(self, cache_dir: Path) -> None:
-        self.known = _known_sketches(cache_dir)
-        self.threads = ThreadPoolExecutor(_threads())
+    def __init__(self, cache_dir: Path, threads: int | None = None) -> None:
+        self.known, threads = known_sketches(cache_dir), threads or _threads()
+        self.threads = ThreadPoolExecutor(threads)
         self.task: list[tuple[str, bytes, str]] = []
         self.running: deque[Future[list[tuple[str, Sketch]]]] = deque()
         self.made: list[tuple[str, Sketch]] = []
-        self.backlog = 2 * _threads()
+        self.backlog = 2 * threads
 
     def __enter__(self) -> Self:
         return self
@@ -121,7 +121,7 @@ def _sketch(data: bytes, hashed: str) -> Sketch | None:
     return None
 
 
-def _known_sketches(cache_dir: Path) -> Cache:
+def known_sketches(cache_dir: Path) -> Cache:
     identity = {"sketch": SKETCH.descr, "decoding": DECODING_VERSION, "aspect": MAX_ASPECT_RATIO}
     return Cache(cache_dir, "copies", identity)
 
@@ -144,7 +144,7 @@ def _sketches(sources: Sequence[Source], cache_dir: Path) -> tuple[np.ndarray, n
         return None
 
     keys = np.array([s.digest if isinstance(s, Address) else file_key(s) for s in sources], object)
-    known = _known_sketches(cache_dir)
+    known = known_sketches(cache_dir)
     missing = known.missing(keys.tolist())
     new = np.flatnonzero(missing).tolist()
     with progress("Looking for copies", len(new), delay=1) as bar:

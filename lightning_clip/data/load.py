@@ -41,7 +41,7 @@ from lightning_clip.data.more_labels import (
 from lightning_clip.data.one_hot import with_one_hot_labels
 from lightning_clip.data.patients import renumbered
 from lightning_clip.data.predictions import index_predictions
-from lightning_clip.data.shards.write import with_addresses
+from lightning_clip.data.shards.packing import with_addresses
 from lightning_clip.data.sources import read_listing
 from lightning_clip.data.splits import (
     draw_splits,
@@ -82,6 +82,26 @@ def split_dataset(listed: Dataset, config: Config) -> Dataset:
     return replace(listed, table=_sampled(table, config), train_counts=counts, copies=copies)
 
 
+def rows_needed(listed: Dataset, config: Config, splits: Collection[str]) -> pd.DataFrame | None:
+    """The listed rows that will be in `splits`, or None if that depends on which are copies."""
+    if listed.has_splits:
+        table = _sampled(listed.table, config)
+        return table[table["split"].isin(splits)]
+    return listed.table if _needs_all(config, splits) else None
+
+
+def split_without_looking(listed: Dataset, rows: pd.DataFrame, config: Config) -> Dataset:
+    """The `rows_needed`, as they would be split if no image were a copy. None is read."""
+    if not listed.has_splits:
+        rows = _drawn(rows, pd.Series("", rows.index, dtype="str"), listed.source, config)
+        _check_evaluated(rows, listed.source, config.data)
+    return replace(listed, table=rows.reset_index(drop=True))
+
+
+def _needs_all(config: Config, splits: Collection[str]) -> bool:
+    return not config.data.max_per_group and set(SPLITS) <= set(splits)
+
+
 def split_and_packed(listed: Dataset, config: Config, splits: Collection[str] = SPLITS) -> Dataset:
     """The rows of `split_dataset` that are in `splits`, with addresses if they are to be read.
 
@@ -97,7 +117,7 @@ def split_and_packed(listed: Dataset, config: Config, splits: Collection[str] = 
             table = with_addresses(dataset.table, config.data.source, config.cache_dir, on_read)
         return replace(dataset, table=table)
 
-    if not (listed.has_splits or config.data.max_per_group) and set(SPLITS) <= set(splits):
+    if not listed.has_splits and _needs_all(config, splits):
         return split_dataset(packed(listed, is_searched=False), config)
     dataset = split_dataset(listed, config)
     table = dataset.table[dataset.table["split"].isin(splits)].reset_index(drop=True)
@@ -212,6 +232,18 @@ def _with_splits(
     if (table["split"] != UNDRAWN).all():
         return table, []
     pictures = picture_names(table, config.cache_dir)
+    table = _drawn(table, pictures, source, config)
+    counts = ", ".join(f"{(table['split'] == split).sum():,} {split}" for split in SPLITS)
+    log.info(
+        f"{source} gives no split, so one was drawn with seed {config.seed}: {counts}. "
+        "Images without a label go to test."
+    )
+    return table, copies_in(table, pictures)
+
+
+def _drawn(
+    table: pd.DataFrame, pictures: pd.Series, source: Path | str, config: Config
+) -> pd.DataFrame:
     units = unit_names(table, source, config.data)
     # A unit's name comes first in order, so that a patient stays put when a scan is added.
     names = ("2:" + pictures).where(pictures != "", "3:" + _relative_keys(table, config))
@@ -224,13 +256,7 @@ def _with_splits(
         part.groupby("unit")["label"].transform("max") < 0 for part in (own, table)
     )
     splits = splits.mask(was_blank & ~is_blank, "train")
-    counts = ", ".join(f"{(splits == split).sum():,} {split}" for split in SPLITS)
-    log.info(
-        f"{source} gives no split, so one was drawn with seed {config.seed}: {counts}. "
-        "Images without a label go to test."
-    )
-    table = table.assign(split=splits, **{SPARE: is_blank})
-    return table, copies_in(table, pictures)
+    return table.assign(split=splits, **{SPARE: is_blank})
 
 
 def _sampled(table: pd.DataFrame, config: Config) -> pd.DataFrame:

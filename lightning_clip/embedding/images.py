@@ -100,13 +100,12 @@ class ImageEmbeddings:
         elif backbone.float32_layers and ranks.precision != "32-true":
             identity["float32_layers"] = backbone.float32_layers
         self.cache = Cache(config.cache_dir, "embeddings", identity)
+        is_int8 = ranks.precision == "int8"
+        self.load = partial(ClipEncoder, backbone, config.trainer.fast_path, is_int8)
 
     def fill(self, table: pd.DataFrame) -> None:
         """Every rank must call this."""
-        packed = table[table["_fault"] == ""]
-        is_int8 = self.ranks.precision == "int8"
-        load = partial(ClipEncoder, self.backbone, self.config.trainer.fast_path, is_int8)
-        self.ranks.fill([self.cache], packed, load, "Encoding")
+        self.ranks.fill([self.cache], table[table["_fault"] == ""], self.load, "Encoding")
 
     def read(self, table: pd.DataFrame) -> Read:
         missing = self.cache.missing(table["_digest"].tolist())

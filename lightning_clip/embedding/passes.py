@@ -22,7 +22,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from lightning_clip.config.run import DataConfig, Precision, TrainerConfig
-from lightning_clip.data.batches import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Batch, image_loader
+from lightning_clip.data.batches import CPU_BATCH_SIZE, GPU_BATCH_SIZE, Batch, Stream, image_loader
 from lightning_clip.embedding import hardware
 from lightning_clip.models.base import ImageModule, Output
 from lightning_clip.utils.apart import run_apart
@@ -54,6 +54,7 @@ class Pass:
     data: DataConfig
     description: str
     total: int  # the images of the whole job, for the progress bar
+    stream: Stream | None = None
 
     def run(self) -> None:
         cores = own_cores(len(self.devices))
@@ -88,7 +89,12 @@ class Pass:
             sizes = self.data.batch_size or self._batch_size(), self.data.num_workers
             # An unreadable image stays out of the cache, which is how the run learns of it.
             loader = image_loader(
-                self.rows, module.preprocess, trainer, *sizes, drops_unreadable=True
+                self.rows,
+                module.preprocess,
+                trainer,
+                *sizes,
+                drops_unreadable=True,
+                stream=self.stream,
             )
             trainer.predict(module, loader, return_predictions=False)
         module.unload()

@@ -1,7 +1,7 @@
 """The rows that a job needs, checked, and then in shards."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -46,20 +46,20 @@ def describe(listed: Dataset, config: Config) -> None:
     tell_understood(listed.table, task.classes, task.attributes, config, prompts)
 
 
-def in_shards(
-    listed: Dataset, config: Config, methods: Sequence[Method], splits: Iterable[str]
-) -> Dataset:
-    """The rows of `splits` and of the methods' pools, with addresses if they are to be read."""
-    source, needed = config.data.source, {*splits, *(s for method in methods for s in method.pool)}
-    with source_lock(source, config.cache_dir):
-        dataset = split_and_packed(listed, config, needed)
+def in_shards(listed: Dataset, config: Config, splits: Collection[str]) -> Dataset:
+    """The rows of `splits`, with addresses if they are to be read."""
+    with source_lock(config.data.source, config.cache_dir):
+        dataset = split_and_packed(listed, config, splits)
         if listed.has_splits:  # a drawn split has seen to its copies
             dataset = _without_leaks(dataset, config)
-        _check_pools(dataset.table, methods)
-        if not config.data.skip_unreadable:  # else a blank may be of an image that is skipped
-            refuse_blanks(dataset.table, config.data.evaluate, dataset.source)
     dataset = replace(dataset, table=dataset.table.reset_index(drop=True))
     return with_places(dataset, listed, config.data)
+
+
+def check_split(dataset: Dataset, config: Config, methods: Sequence[Method]) -> None:
+    _check_pools(dataset.table, methods)
+    if not config.data.skip_unreadable:  # else a blank may be of an image that is skipped
+        refuse_blanks(dataset.table, config.data.evaluate, dataset.source)
 
 
 def _check_prediction_names(config: Config) -> None:

@@ -21,7 +21,7 @@ import torch
 from torch import distributed
 
 from lightning_clip.config.run import Config, Precision, TrainerConfig
-from lightning_clip.data.batches import as_rows, share
+from lightning_clip.data.batches import Stream, as_rows, share
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS
 from lightning_clip.embedding import hardware
 from lightning_clip.embedding.passes import PATIENCE, Pass
@@ -35,7 +35,7 @@ _meetings = count()
 
 
 class Ranks:
-    """The processes of a job. Use it as a context, and call `fill` alike on every rank."""
+    """The processes of a job. Use it as a context, and make the same calls on every rank."""
 
     def __init__(self, config: Config, precision: Precision = "32-true") -> None:
         self.config = config
@@ -67,7 +67,20 @@ class Ranks:
         """
         rows = rows.drop_duplicates("_digest")
         missing = np.any([cache.missing(rows["_digest"].tolist()) for cache in caches], axis=0)
-        rows = rows[self._agree(missing)].sort_values(ADDRESS_COLUMNS)
+        self.run(caches, rows, missing, load, description, precision)
+
+    def run(
+        self,
+        caches: Sequence[Cache],
+        rows: pd.DataFrame,
+        chosen: np.ndarray,
+        load: Callable[[], ImageModule],
+        description: str,
+        precision: Precision | None = None,
+        stream: Stream | None = None,
+    ) -> None:
+        """Run the model on the rows that rank 0 has `chosen` [N]."""
+        rows = rows[self._agree(chosen)].sort_values(ADDRESS_COLUMNS)
         if len(own := share(rows, self.place.rank, self.place.size)):
             Pass(
                 load=load,
@@ -78,6 +91,7 @@ class Ranks:
                 data=self.config.data,
                 description=description,
                 total=len(rows),
+                stream=stream,
             ).run()
         if self.place.size > 1:
             with _collective():

@@ -43,9 +43,9 @@ class ClipEncoder(ImageModule):
             require_int8(backbone, fast_path)
         preprocessing, tower = backbone.preprocessing, backbone.image_tower()
         self.preprocess = preprocessing.crop
-        colours = {"scale": preprocessing.scale, "offset": preprocessing.offset}
-        self.normalise = InFloat32(Normalise(**colours))
-        to_int8 = partial(Int8Tower, **colours) if int8 else None
+        scale, offset = preprocessing.scale, preprocessing.offset
+        self.normalise = InFloat32(Normalise(scale, offset))
+        to_int8 = partial(Int8Tower, scale=scale, offset=offset) if int8 else None
         probe = partial(_probe, self.preprocess(Image.new("RGB", (64, 64))).shape[1:])
         if backbone is model:
             self.tower, self._twin = speed_up(tower, backbone.swaps, probe, fast_path), _Twin()

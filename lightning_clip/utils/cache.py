@@ -83,6 +83,11 @@ class Cache:
             absent[positions] = False
         return absent[firsts]
 
+    def keys(self) -> set[str]:
+        """All that have an entry. Their values are not checked."""
+        tables = (read_entry(path, ["key"]) for path in self.folder.glob("*.parquet"))
+        return {key for table in tables if table is not None for key in table["key"].to_pylist()}
+
     def read_vectors(self, keys: Sequence[str]) -> np.ndarray:
         """[N, D]: uint8 if that was appended, and else float32."""
         return self._read(keys, lambda values: values.flatten().to_numpy().reshape(len(values), -1))

@@ -13,7 +13,7 @@ import yaml
 from lightning_clip.config.run import Config
 from lightning_clip.data.load import list_dataset, split_dataset
 from lightning_clip.data.shards.index import addresses, read_image
-from lightning_clip.data.shards.write import with_addresses
+from lightning_clip.data.shards.packing import with_addresses
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Addresses of image files that are read where they lie, and not packed."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -40,31 +40,46 @@ def addressed_in_place(
     return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
 
 
+class Hashes(AbstractContextManager["Hashes"]):
+    """Notes the hashes of files by their `file_key`, so that an unchanged one is read only once."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self.known = Cache(cache_dir, "digests", {"of": "image files"})
+        self.unsaved: dict[str, str] = {}
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if self.unsaved and not error:
+            self._save()
+
+    def add(self, key: str, _data: bytes, hashed: str) -> None:
+        if key:
+            self.unsaved[key] = hashed
+        if len(self.unsaved) >= FILES_PER_NOTE:
+            self._save()
+
+    def _save(self) -> None:
+        self.known.append([*self.unsaved], [*self.unsaved.values()])
+        self.unsaved = {}
+
+
 def _hashes(
     paths: list[str], cache_dir: Path, on_read: OnRead | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each file's hash, or else why it cannot be read. An unchanged file is read only once."""
-    known = Cache(cache_dir, "digests", {"of": "image files"})
+    """Each file's hash, or else why it cannot be read."""
+    notes = Hashes(cache_dir)
     stamps = np.array([file_key(Path(path)) for path in paths], object)
     digests, faults = np.full((2, len(paths)), "", object)
-    missing = known.missing(stamps.tolist())
-    digests[~missing] = known.read_texts(stamps[~missing].tolist()) or ""
-
-    def note(row: int) -> None:
-        try:
-            digests[row] = digest(data := read_file(Path(paths[row])))
-        except UnreadableImageError as error:
-            faults[row] = str(error)
-        else:
+    missing = notes.known.missing(stamps.tolist())
+    digests[~missing] = notes.known.read_texts(stamps[~missing].tolist()) or ""
+    new = np.flatnonzero(missing)
+    with notes:
+        for row in progress("Reading", len(new), iterable=new, delay=1):
+            try:
+                digests[row] = digest(data := read_file(Path(paths[row])))
+            except UnreadableImageError as error:
+                faults[row] = str(error)
+                continue
+            notes.add(stamps[row], data, digests[row])
             if on_read:
                 on_read(stamps[row], data, digests[row])
-
-    new = np.flatnonzero(missing)
-    with progress("Reading", len(new), delay=1) as bar:
-        for start in range(0, len(new), FILES_PER_NOTE):
-            for row in (rows := new[start : start + FILES_PER_NOTE]):
-                note(row)
-                bar.update()
-            if len(read := rows[(digests[rows] != "") & (stamps[rows] != "")]):
-                known.append(stamps[read].tolist(), digests[read].tolist())
     return digests, faults

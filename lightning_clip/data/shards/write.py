@@ -1,15 +1,13 @@
-"""Writing images into shards: the cache's own, and those that `pack` exports."""
+"""Writing images into shards, and the folder that `pack` exports."""
 
 import json
-import tarfile
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, count, starmap
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import pandas as pd
-import pyarrow as pa
 from tqdm import tqdm
 
 from lightning_clip.config.run import DataConfig
@@ -19,30 +17,22 @@ from lightning_clip.data.decoding import (
     UnreadableImageError,
     as_png,
     name_unreadable,
-    read_file,
 )
 from lightning_clip.data.listing import Listing
 from lightning_clip.data.locations import suffix_of
 from lightning_clip.data.pixels.dicom import is_dicom
-from lightning_clip.data.shards.in_place import OnRead, addressed_in_place, file_key
 from lightning_clip.data.shards.index import (
     ADDRESS_COLUMNS,
     ANY_IMAGE,
-    INDEX,
-    TEXT_MEMBERS,
     Source,
-    index_entry,
-    index_shard,
     read_source,
     sources_of,
 )
 from lightning_clip.data.shards.sidecars import PACK_FILE, Pack
-from lightning_clip.utils.cache import write_entry
 from lightning_clip.utils.console import log, progress
-from lightning_clip.utils.digests import SEAL, digest, digest_json, read_note, write_note
 from lightning_clip.utils.errors import UserError
 from lightning_clip.utils.files import building, replacing
-from lightning_clip.utils.versions import PACK_VERSION, part_folder
+from lightning_clip.utils.versions import PACK_VERSION
 
 SHARD_SAMPLES = 5000
 SHARD_BYTES = 512 * 2**20
@@ -52,7 +42,6 @@ SIGNATURES = {
 }  # for a nameless image, as Parquet may hold
 
 Sample = dict[str, Any]
-ReadImages = Callable[[pd.Series], Iterator[tuple[str, bytes]]]  # keys -> each with its bytes
 
 
 def image_member(image: Source, name: str = "") -> Sample:
@@ -70,134 +59,41 @@ def without_header(member: Sample) -> Sample:
     return {"png": as_png(data)} if is_dicom(data) else member
 
 
+class ShardWriter(ExitStack):
+    """A context that fills as many of `paths` as it takes, each of them whole or not at all."""
+
+    def __init__(self, paths: Iterator[Path]) -> None:
+        super().__init__()
+        self.paths = paths
+        self.counts: dict[Path, int] = {}  # of the samples in each whole shard
+        self.ends: list[int] = []  # the byte at which each sample of the open shard ends
+
+    def write(self, sample: Sample) -> None:
+        if not self.ends:
+            self._open(next(self.paths))
+        self.tar.write(sample)
+        self.ends.append(self.tar.tarstream.offset)
+        if len(self.ends) >= SHARD_SAMPLES or self.ends[-1] >= SHARD_BYTES:
+            self.close()
+
+    def on_whole(self, shard: Path) -> None:
+        self.counts[shard], self.ends = len(self.ends), []
+
+    def _open(self, shard: Path) -> None:
+        from webdataset import TarWriter  # imports torch
+
+        self.push(lambda error, *_: None if error else self.on_whole(shard))
+        temporary = self.enter_context(replacing(shard))
+        file = self.enter_context(temporary.open("wb"))  # webdataset may hand a name to a shell
+        self.tar = self.enter_context(TarWriter(file, encoder=False, mtime=0))
+
+
 def write_shards(samples: Iterable[Sample], paths: Iterator[Path]) -> dict[Path, int]:
-    """Fill as many of `paths` as it takes, each of them whole or not at all. Returns the counts."""
-    samples = iter(samples)
-    return {
-        path: len(_write_shard(chain([first], samples), path))
-        for first, path in zip(samples, paths, strict=False)
-    }
-
-
-def _write_shard(samples: Iterator[Sample], path: Path) -> list[int]:
-    """Take samples until the shard is full. Returns the byte at which each one ends."""
-    from webdataset import TarWriter  # imports torch
-
-    ends = []
-    with (
-        replacing(path) as temporary,
-        temporary.open("wb") as file,  # given a name, webdataset may hand it to a shell
-        TarWriter(file, encoder=False, mtime=0) as writer,
-    ):
+    """Returns the samples in each shard."""
+    with ShardWriter(paths) as writer:
         for sample in samples:
             writer.write(sample)
-            ends.append(writer.tarstream.offset)
-            if len(ends) >= SHARD_SAMPLES or ends[-1] >= SHARD_BYTES:
-                break
-    return ends
-
-
-def with_addresses(
-    table: pd.DataFrame, source: object, cache_dir: Path, on_read: OnRead | None = None
-) -> pd.DataFrame:
-    """The table with each image's address, after packing the files that are new or changed.
-
-    `source` names the dataset, whose shards share a folder. `_fault` is the reason why a file could
-    not be packed, and is empty for the others.
-    """
-    table = table.assign(_fault="")
-    if "_path" not in table:
-        return table
-    loose = table["_path"].dropna()
-    if loose.str.startswith(part_folder(cache_dir, "unpacked").as_posix()).all():
-        return addressed_in_place(table, cache_dir, on_read)  # they are our copies already
-    keys = pd.Series([file_key(Path(path)) for path in loose], loose.index, dtype=str)
-    faults, sizes = dict[Any, str](), list[int]()
-
-    def read(new: pd.Series) -> Iterator[tuple[str, bytes]]:
-        rows = zip(new.index, loose[new.index], new, strict=True)
-        for row, path, key in progress("Packing", len(new), iterable=rows, delay=1):
-            try:
-                sizes.append(len(data := read_file(Path(path))))
-                yield key, data
-            except UnreadableImageError as error:
-                faults[row] = str(error)
-
-    found = cached_copies(keys, read, source, cache_dir, on_read)
-    tell_copied(sizes, cache_dir)
-    table.loc[list(faults), "_fault"] = list(faults.values())
-    located = found.combine_first(table[table.columns.intersection(ADDRESS_COLUMNS)])
-    located = located.fillna({"_shard": "", "_digest": "", "_start": 0, "_end": 0})
-    return table.assign(**located.astype({"_start": "int64", "_end": "int64"}))
-
-
-def tell_copied(sizes: list[int], cache_dir: Path) -> None:
-    if sizes:
-        folder = part_folder(cache_dir, "shards")
-        log.info(f"Copied {len(sizes):,} images ({sum(sizes) / 1e6:,.1f} MB) into {folder}")
-
-
-def cached_copies(
-    keys: pd.Series,
-    read: ReadImages,
-    source: object,
-    cache_dir: Path,
-    on_read: OnRead | None = None,
-) -> pd.DataFrame:
-    """The address of each key's image among the cache's shards of `source`.
-
-    `read` is asked for the keys that those lack. One that it leaves out has a null address.
-    """
-    folder = part_folder(cache_dir, "shards") / digest_json(source)
-    packed = _addresses_in(sorted(folder.glob("*.tar")), cache_dir)
-    if len(new := keys[~keys.isin(packed.index)]):
-        shards = _pack(read(new), folder, cache_dir, on_read)
-        packed = pd.concat([packed, _addresses_in(shards, cache_dir)])
-    return packed[~packed.index.duplicated()].reindex(keys).set_axis(keys.index)
-
-
-def _pack(
-    images: Iterator[tuple[str, bytes]], folder: Path, cache_dir: Path, on_read: OnRead | None
-) -> list[Path]:
-    """New shards. Each is indexed as it is written, so that it need not be read again."""
-    rows: list[dict[str, Any]] = []
-
-    def sample(key: str, data: bytes) -> Sample:
-        rows.append({"key": key, "_digest": digest(data), "size": len(data)})
-        if on_read:
-            on_read(key, data, rows[-1]["_digest"])
-        return {"__key__": key, ANY_IMAGE[1:]: data}
-
-    shards, samples = [], starmap(sample, images)
-    for first in samples:
-        shards.append(shard := folder / f"{uuid4().hex}.tar")
-        for row, end in zip(rows, _write_shard(chain([first], samples), shard), strict=True):
-            last = end - -row["size"] % tarfile.BLOCKSIZE  # less the padding
-            row |= {"_start": last - row["size"], "_end": last} | dict.fromkeys(TEXT_MEMBERS, "")
-        write_entry(index_entry(shard, cache_dir), pa.Table.from_pylist(rows, INDEX))
-        rows.clear()
-    return shards
-
-
-def _addresses_in(shards: list[Path], cache_dir: Path) -> pd.DataFrame:
-    """Addresses by key. A damaged shard is removed, to be rebuilt.
-
-    Tar has no checksum for content, so a note beside each shard has that of its images' hashes.
-    """
-    indexes = [INDEX.empty_table().to_pandas().assign(_shard="")]
-    for shard in shards:
-        try:
-            index, note = index_shard(shard, cache_dir), shard.with_suffix(SEAL)
-            found = digest_json(index["_digest"].tolist())
-            if not note.exists():  # it is new, or the run that packed it was killed
-                write_note(note, found)
-            elif read_note(note) != found:
-                raise UserError(f"{shard} has changed.")
-            indexes.append(index)
-        except UserError:
-            log.warning("%s: this cached shard is damaged, so its images are packed again.", shard)
-            shard.unlink()
-    return pd.concat(indexes).set_index("key")[ADDRESS_COLUMNS]
+    return writer.counts
 
 
 def export(listing: Listing, output: Path, data: DataConfig) -> dict[str, int]:

@@ -28,7 +28,7 @@ from lightning_clip.data.listing import (
 from lightning_clip.data.locations import SPLIT_NAMES, Files, is_url, shards_in
 from lightning_clip.data.shards.in_place import OnRead, addressed_in_place
 from lightning_clip.data.shards.index import ADDRESS_COLUMNS
-from lightning_clip.data.shards.write import tell_copied
+from lightning_clip.data.shards.packing import tell_copied
 from lightning_clip.data.sources.root import Contents, Root, warn_unread
 from lightning_clip.data.sources.shards import labelled
 from lightning_clip.data.sources.table_of_files import unlisted

@@ -20,7 +20,7 @@ import numpy as np
 import open_clip
 import pandas as pd
 import torch
-from measure import publish
+from measure import ours, publish
 from peer import PROMPTS, run_ours, run_peer, write_test_split
 from PIL import Image
 
@@ -106,6 +106,12 @@ class Checklist:
         if self.peer:
             theirs, _ = run_peer(self.peer, self.folder, weights=self.model["pretrained"])
             yield row("speed-up over CLIP_benchmark", f"{theirs.seconds / cost.seconds:.2f}x")
+
+        if self.accelerator == "cpu":  # a GPU has workers unasked
+            flags += ["--data.num_workers", 2, "--data.batch_size", 4]
+        files = ("--config", "waterbirds.yaml", "--data.root", "many", "--methods", "zero_shot")
+        cost = ours("predict", *files, "--cache_dir", "files", *flags, folder=self.folder)
+        yield row("seconds for the same as loose files, which it packs", f"{cost.seconds:.1f}")
 
 
 def row(check: str, figure: str, passed: bool | None = None) -> Row:

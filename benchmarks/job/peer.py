@@ -5,7 +5,10 @@ CLIP_benchmark 1.6.2 needs numpy below 2.3, so it lives in an environment of its
 
 import argparse
 import json
+import shutil
+from collections import defaultdict
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 from measure import Cost, measure, ours, publish
@@ -15,6 +18,7 @@ from lightning_clip.data.load import list_dataset
 from lightning_clip.data.shards.write import image_member, write_shards
 
 PROMPTS = ("a photo of a {c}.", "This is the image of a {c}.")
+EXACT, WARM = "CLIP_benchmark --no_amp", "lightning_clip, warm cache, other prompt"
 
 
 def write_test_split(root: Path, images: int | None, folder: Path) -> int:
@@ -60,25 +64,31 @@ def main() -> None:
     parser.add_argument("peer", type=Path, help="the clip_benchmark executable")
     parser.add_argument("--images", type=int, help="a sample of the test split")
     parser.add_argument("--float32-only", action="store_true", help="leave out the peer's autocast")
+    parser.add_argument("--rounds", type=int, default=3, help="of all but the peer's --no_amp")
     options = parser.parse_args()
     peer = options.peer.absolute()
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         count = write_test_split(options.root, options.images, folder / "shards")
-        results = {"lightning_clip, empty cache": run_ours(folder, PROMPTS[0])}
-        results["CLIP_benchmark --no_amp"] = run_peer(peer, folder, "--no_amp")
-        if not options.float32_only:
-            results["CLIP_benchmark, defaults"] = run_peer(peer, folder)
-        exact = results["CLIP_benchmark --no_amp"][1]
-        assert all(abs(found - exact) <= 0.01 + 2 / count for _, found in results.values()), results
-        results["lightning_clip, warm cache, other prompt"] = run_ours(folder, PROMPTS[1])
-    peers = {name: cost.seconds for name, (cost, _) in results.items() if name.startswith("CLIP")}
-    rows = [
-        {"run": name, "seconds": f"{cost.seconds:.1f}", "accuracy": f"{accuracy:.1%}"}
-        | {f"speed-up over {peer}": f"{t / cost.seconds:.2f}x" for peer, t in peers.items()}
-        for name, (cost, accuracy) in results.items()
+        results = defaultdict(list, {EXACT: [run_peer(peer, folder, "--no_amp")]})
+        for _ in range(options.rounds):
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+            results["lightning_clip, empty cache"].append(run_ours(folder, PROMPTS[0]))
+            if not options.float32_only:
+                results["CLIP_benchmark, defaults"].append(run_peer(peer, folder))
+            results[WARM].append(run_ours(folder, PROMPTS[1]))
+    found = [accuracy for name, runs in results.items() if name != WARM for _, accuracy in runs]
+    assert all(abs(one - results[EXACT][0][1]) <= 0.01 + 2 / count for one in found), results
+    seconds = {name: [cost.seconds for cost, _ in runs] for name, runs in results.items()}
+    peers = {name: median(taken) for name, taken in seconds.items() if name.startswith("CLIP")}
+    rows: list[dict[str, object]] = [
+        {"run": name, "seconds": ", ".join(f"{one:.1f}" for one in taken)}
+        | {"accuracy": f"{results[name][0][1]:.1%}"}
+        | {f"speed-up over {peer}": f"{t / median(taken):.2f}x" for peer, t in peers.items()}
+        for name, taken in seconds.items()
     ]
-    publish(f"peer-{count}", f"Zero-shot on {count:,} images, ViT-B/32, one run each.", rows)
+    note = f"Zero-shot on {count:,} images, ViT-B/32. Runs take turns, and ratios are of medians."
+    publish(f"peer-{count}", note, rows)
 
 
 if __name__ == "__main__":

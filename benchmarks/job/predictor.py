@@ -77,11 +77,14 @@ def contenders(predictor: Predictor, files: list[bytes]) -> dict[str, Contender]
 
     pictures = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
     pixels = [transform(picture)[None].to(device, dtype) for picture in pictures]
-    own_dtype = next(encoder.tower.parameters()).dtype
+    if predictor.precision == "int8":  # which is quickest on bytes
+        own_pixels = [encoder.preprocess(picture)[None] for picture in pictures]
+    else:
+        own_pixels = [x.to(next(encoder.tower.parameters()).dtype) for x in pixels]
     found: dict[str, Contender] = {
         OURS: (predictor, files),
         "Predictor, from a decoded image": (predictor, pictures),
-        TOWER: (lambda x: encoder.tower(x).cpu(), [x.to(own_dtype) for x in pixels]),
+        TOWER: (lambda x: encoder.tower(x).cpu(), own_pixels),
         f"open_clip's tower alone, {_name(dtype)}": (lambda x: towers[dtype](x).cpu(), pixels),
     }
     for kind in towers:

@@ -15,7 +15,7 @@ from lightning_clip.config.run import Config
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.locations import public
 from lightning_clip.data.vectors import open_vectors
-from lightning_clip.embedding import hardware
+from lightning_clip.embedding import captions, hardware
 from lightning_clip.embedding.ahead import encode_ahead
 from lightning_clip.embedding.encoded import Encoded, Run
 from lightning_clip.embedding.given import check_model, read_dataset
@@ -131,12 +131,14 @@ def encode(
         check_split(dataset, config, methods)
         check_rows(dataset)
 
+    if captioned := _captioned_splits(methods, splits):
+        captions.check(config, backbone)
     if not config.data.embeddings:
         encode_ahead(config, listed, needed, backbone, check_all)
     check_all(dataset := in_shards(listed, config, needed))
     if path := config.data.embeddings:
         return read_dataset(config, dataset, backbone, path)
-    return encode_dataset(config, dataset, backbone, _captioned_splits(methods, splits))
+    return encode_dataset(config, dataset, backbone, captioned)
 
 
 def check(config: Config, backbone: Backbone | None) -> tuple[Dataset, Backbone]:

@@ -81,6 +81,12 @@ def _is_out_of_memory(error: Exception) -> bool:
     return is_torchs or isinstance(error, MemoryError)
 
 
+def _is_disk_full(error: OSError) -> bool:
+    """A worker's error has its number only in the text."""
+    numbers = errno.ENOSPC, errno.EDQUOT
+    return error.errno in numbers or any(f"[Errno {number}]" in str(error) for number in numbers)
+
+
 def _fail(error: Exception) -> NoReturn:
     lines = str(error).splitlines()
     if lines and "in DataLoader worker process" in lines[0]:  # torch puts a traceback in front
@@ -91,7 +97,7 @@ def _fail(error: Exception) -> NoReturn:
             "out of memory. Lower data.batch_size or data.num_workers, or shrink the largest "
             "images, and run the command again: finished work is kept."
         )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and _is_disk_full(error):
         message = (
             f"the disk is full ({message}). Free some space, or set another cache_dir or "
             "output_dir, and run the command again: finished work is kept."

@@ -18,7 +18,13 @@ from lightning_clip.data.copies import Sketcher, known_sketches
 from lightning_clip.data.decoding import UnreadableImageError, decode, read_file
 from lightning_clip.data.shards.in_place import Hashes, file_key
 from lightning_clip.data.shards.index import WHOLE_FILE, read_image
-from lightning_clip.data.shards.packing import Packer, are_our_copies, packed_images, tell_copied
+from lightning_clip.data.shards.packing import (
+    Packer,
+    are_our_copies,
+    drop_unfinished,
+    packed_images,
+    tell_copied,
+)
 from lightning_clip.utils.cache import Cache
 from lightning_clip.utils.digests import digest
 
@@ -45,9 +51,11 @@ class NewImages:
         if not self.are_files:
             return known_sketches(self.cache_dir).missing(self.table["_digest"].tolist())
         keys = pd.Index([file_key(Path(path)) for path in self.table["_path"].tolist()])
+        exists = keys != ""
         if not self.packs:
-            return Hashes(self.cache_dir).known.missing(keys.tolist())
-        is_new = ~keys.isin(packed_images(self.source, self.cache_dir).index)
+            return exists & Hashes(self.cache_dir).known.missing(keys.tolist())
+        drop_unfinished(self.source, self.cache_dir)
+        is_new = exists & ~keys.isin(packed_images(self.source, self.cache_dir).index)
         self._unpacked = keys[is_new]
         return is_new
 

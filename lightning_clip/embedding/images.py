@@ -36,8 +36,6 @@ def encode_dataset(
     config: Config, dataset: Dataset, backbone: Backbone, captioned: Collection[str] = ()
 ) -> Encoded | None:
     """Embed every row, and caption the `captioned` splits. Ranks other than 0 get None."""
-    if captioned:
-        captions.check(config, backbone)
     with Ranks(config, hardware.precision(config.trainer, backbone)) as ranks:
         images = ImageEmbeddings(config, backbone, ranks)
         images.fill(dataset.table)

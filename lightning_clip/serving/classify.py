@@ -15,7 +15,7 @@ from lightning_clip.config.section import absolute
 from lightning_clip.data.dataset import Dataset
 from lightning_clip.data.shards.in_place import addressed_in_place
 from lightning_clip.data.sources.unlabelled import list_unlabelled
-from lightning_clip.embedding import hardware
+from lightning_clip.embedding import captions, hardware
 from lightning_clip.embedding.encoded import Encoded
 from lightning_clip.embedding.images import encode_dataset
 from lightning_clip.methods.base import UNKNOWN, Queries
@@ -71,6 +71,8 @@ def encode_images(
     if classifier:
         classifier.check_backbone(backbone.identity)
     captioned = [SPLIT] if classifier and "test captions" in classifier.method.uses else []
+    if captioned:
+        captions.check(config, backbone)
     return encode_dataset(
         config, Dataset(table, config.task, np.zeros((0, 1))), backbone, captioned
     )

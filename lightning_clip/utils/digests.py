@@ -4,18 +4,20 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
+from lightning_clip.utils.console import log
 from lightning_clip.utils.files import check_writable, replacing
 from lightning_clip.utils.versions import part_folder
 
 SEAL = ".digest"
 LISTING = ".lightning_clip.listing"
+SILENT_SECONDS = 3  # of waiting for a lock
 
 
 def digest(data: bytes | memoryview) -> str:
@@ -50,11 +52,19 @@ def digest_file(path: Path, cache_dir: Path) -> str:
     return found
 
 
-def source_lock(source: object, cache_dir: Path) -> FileLock:
+@contextmanager
+def source_lock(source: object, cache_dir: Path) -> Iterator[None]:
     """Whichever rank or run comes first downloads and packs; the others wait, then find it done."""
     check_writable(cache_dir / "locks", "cache_dir")
     (cache_dir / "locks").mkdir(parents=True, exist_ok=True)
-    return FileLock(cache_dir / "locks" / f"{digest_json(source)}.lock")
+    lock = FileLock(cache_dir / "locks" / f"{digest_json(source)}.lock")
+    try:
+        held = lock.acquire(SILENT_SECONDS)
+    except Timeout:
+        log.info(f"Waiting for another process, which is bringing the same data into {cache_dir}.")
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def note_beside(path: Path) -> Path:

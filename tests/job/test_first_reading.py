@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pandas.testing import assert_frame_equal
 
 from lightning_clip.data import batches, first_reading
 from lightning_clip.data.shards import in_place, index, packing, write
+from lightning_clip.utils import digests
 from lightning_clip.utils.digests import digest
 
 WORKERS = ("--data.num_workers", 2, "--data.batch_size", 5)
@@ -129,9 +131,50 @@ def test_a_fault_leaves_no_half_shard_and_the_next_run_finishes(cli, predict, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(packing.Packer, "add", add_or_fail)
-        assert "No space left" in cli("predict", "--config", "pets.yaml", *WORKERS).error
+        assert "the disk is full" in cli("predict", "--config", "pets.yaml", *WORKERS).error
     assert not [*Path("cache/shards").rglob("*.tar")]
     assert_frame_equal(predict(*WORKERS), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("flags", [(), WORKERS])
+def test_the_half_shards_of_a_killed_run_are_removed(predict, flags):
+    predict(*flags)
+    folder = next(Path("cache/shards").rglob("*.tar")).parent
+    (left := folder / f".{'0' * 32}.partial").write_bytes(b"half a shard")
+    predict(*flags)
+    assert not left.exists()
+
+
+def test_missing_files_are_not_new_on_each_run(predict, monkeypatch):
+    flags = *WORKERS, "--data.skip_unreadable", "true"
+    for number in range(6):
+        Path(f"pets/test.{number}.png").unlink()
+    expected = predict(*flags)
+    monkeypatch.delattr(first_reading.FirstReading, "__init__")
+    assert_frame_equal(predict(*flags), expected)
+
+
+def test_a_mistake_about_captions_stops_the_run_before_encoding(cli, pets, encoded):
+    flags = "--methods", "blip_clip_image", "--blip.model", "./nowhere"
+    assert "nowhere" in cli("predict", "--config", "pets.yaml", *WORKERS, *flags).error
+    assert not encoded
+
+
+def test_a_run_that_waits_for_another_says_so(monkeypatch, tmp_path):
+    monkeypatch.setattr(digests, "SILENT_SECONDS", 0.01)
+    told, entered = threading.Event(), threading.Event()
+    monkeypatch.setattr(digests.log, "info", lambda text: "Waiting" in text and told.set())
+
+    def second():
+        with digests.source_lock("pets", tmp_path):
+            entered.set()
+
+    with digests.source_lock("pets", tmp_path):
+        assert not told.is_set()
+        threading.Thread(target=second).start()
+        assert told.wait(30)
+        assert not entered.is_set()
+    assert entered.wait(30)
 
 
 @pytest.mark.parametrize("launcher", ["lightning", "torchrun"])

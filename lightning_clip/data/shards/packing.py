@@ -28,6 +28,7 @@ from lightning_clip.utils.cache import write_entry
 from lightning_clip.utils.console import log, progress
 from lightning_clip.utils.digests import SEAL, digest, digest_json, read_note, write_note
 from lightning_clip.utils.errors import UserError
+from lightning_clip.utils.files import PARTIAL
 from lightning_clip.utils.versions import part_folder
 
 ReadImages = Callable[[pd.Series], Iterator[tuple[str, bytes]]]  # keys -> each with its bytes
@@ -59,6 +60,7 @@ def with_addresses(
             except UnreadableImageError as error:
                 faults[row] = str(error)
 
+    drop_unfinished(source, cache_dir)
     found = cached_copies(keys, read, source, cache_dir, on_read)
     tell_copied(sizes, cache_dir)
     table.loc[list(faults), "_fault"] = list(faults.values())
@@ -103,6 +105,12 @@ def cached_copies(
 def packed_images(source: object, cache_dir: Path) -> pd.DataFrame:
     """The addresses in the cache's shards of `source`, by key."""
     return _addresses_in(sorted(_folder(source, cache_dir).glob("*.tar")), cache_dir)
+
+
+def drop_unfinished(source: object, cache_dir: Path) -> None:
+    """Remove the half shards of a killed run. The caller must hold the `source_lock`."""
+    for shard in _folder(source, cache_dir).glob(f".*{PARTIAL}"):
+        shard.unlink()
 
 
 class Packer(ShardWriter):

@@ -13,7 +13,7 @@ API = "import lightning_clip; lightning_clip.classify('runs/waterbirds/classifie
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path, help="Waterbirds-layout images, encoded before")
+    parser.add_argument("root", type=Path, help="images in the Waterbirds layout")
     root = parser.parse_args().root.resolve()
     data = ("--config", "waterbirds.yaml", "--data.root", root)
     few = ("--data.max_per_group", 5, "--methods", "zero_shot", "--cache_dir", "few")
@@ -21,6 +21,7 @@ def main() -> None:
     classify = ("--classifier", "runs/waterbirds/classifiers/balanced", "--output", "new.parquet")
     with TemporaryDirectory() as scratch:
         run, python = partial(ours, folder=Path(scratch)), partial(measure, folder=Path(scratch))
+        run("predict", *data, "--output_dir", "untimed")  # fills the cache
         costs = {
             "`--help`": run("predict", "--help"),
             "a mistyped setting": run("predict", *data, "--settings.dat.kk", 1, fails=True),

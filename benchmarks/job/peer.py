@@ -37,14 +37,19 @@ def write_test_split(root: Path, images: int | None, folder: Path) -> int:
     return len(rows)
 
 
-def run_ours(folder: Path, prompt: str, *flags: object) -> tuple[Cost, float]:
+def set_prompt(folder: Path, prompt: str) -> None:
     (folder / "shards/zeroshot_classification_templates.txt").write_text(prompt)
+
+
+def run_ours(folder: Path, prompt: str, *flags: object) -> tuple[Cost, float]:
+    set_prompt(folder, prompt)
     cost = ours("predict", "--data.root", "shards", "--cache_dir", "cache", *flags, folder=folder)
     metrics = json.loads((folder / "runs/run/metrics.json").read_text())
     return cost, metrics["methods"]["zero_shot"]["mean"]
 
 
 def run_peer(peer: Path, folder: Path, *flags: str, weights: str = "openai") -> tuple[Cost, float]:
+    set_prompt(folder, PROMPTS[0])
     data = (
         "--dataset",
         "wds/birds",

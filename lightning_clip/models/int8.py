@@ -86,7 +86,7 @@ class Int8Patches(nn.Module):
         super().__init__()
         area = layer.weight.shape[1] // len(scale)
         scales, offsets = torch.tensor([scale, offset]).repeat_interleave(area, 1)
-        bias = layer.weight @ (offsets + ZERO * scales) + _bias(layer)
+        bias = _applied(layer, offsets + ZERO * scales)
         self.main = Integers(weight := layer.weight * scales, bias)
         self.rest, self.of_floats = Integers(self.main.left_of(weight)), layer
 
@@ -150,7 +150,7 @@ class Reader:
         step = DEVIATIONS / LARGEST
         self.gains, self.epsilon = torch.full_like(norm.weight, 1 / step), norm.eps
         weight = rotated(layer.weight * (norm.weight * step))
-        self.product = Product(weight, layer.weight @ norm.bias + _bias(layer))
+        self.product = Product(weight, _applied(layer, norm.bias))
         self.activation = layer.activation
 
     def __call__(self, tokens: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -190,6 +190,11 @@ def rotated(rows: Tensor, back: bool = False) -> Tensor:
     turns = torch.arange(width // 2 + 1).square().remainder(width).float() / width
     chirp = torch.polar(torch.ones_like(turns), (-2 if back else 2) * math.pi * turns)
     return torch.fft.irfft(torch.fft.rfft(rows).mul_(chirp), width)
+
+
+def _applied(layer: FusedLinear, vector: Tensor) -> Tensor:
+    """On copies: the product's rounding depends on alignment, and mapped weights may have any."""
+    return layer.weight.clone() @ vector.clone() + _bias(layer)
 
 
 def _bias(layer: FusedLinear) -> Tensor:
